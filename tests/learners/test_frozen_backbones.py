@@ -122,8 +122,13 @@ def test_a_backbone_that_differs_only_in_some_runs_is_refused():
         list(learner.fit_many([(X, Y)] * 40, np.random.default_rng(0).spawn(40)))
 
 
-def test_features_do_not_depend_on_which_rows_came_first():
-    module, rows = in_sequence(backbone()).float(), torch.tensor(X).float()
+# Stands for kernels that round a row by its place in the batch, as only some processors' do.
+BY_PLACE = Calling(lambda _, rows: rows * (1 + 1e-6 * torch.arange(len(rows)))[:, None])
+
+
+@pytest.mark.parametrize("more", [(), (BY_PLACE,)])
+def test_features_do_not_depend_on_which_rows_came_first(more):
+    module, rows = in_sequence(backbone(*more)).float(), torch.tensor(X).float()
     one, other = (split_frozen(module, rows, 2**20) for _ in range(2))
     assert torch.equal(one.features(rows), torch.cat([other.features(rows[[i]]) for i in range(39, -1, -1)]).flip(0))
 

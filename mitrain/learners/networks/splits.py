@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 from weakref import WeakSet
 
@@ -24,7 +25,6 @@ from mitrain.learners.networks.modules import (
 from mitrain.learners.networks.reading import cut, has_rows_first
 from mitrain.tasks.tensors import Draws, call, leaves, mapped
 
-# Every pass has this many rows, so that a row's rounding does not depend on which rows were new along with it.
 ROWS_PER_PASS = 16
 # What Python spends on holding one small tensor.
 _BYTES_PER_TENSOR = 600
@@ -61,14 +61,18 @@ class Split(ABC):
         self._verified.add(part)
 
     def _recalled(self, inputs: Any) -> list[Tensor]:
+        """Rounding depends on a pass's size and on a row's place in it, so neither may depend on the other rows."""
         keys = _row_keys(inputs)
-        new = list({key: row for row, key in enumerate(keys) if key not in self._known}.values())
+        queues: list[list[int]] = [[] for _ in range(self.rows_per_pass)]
+        for key, row in {key: row for row, key in enumerate(keys) if key not in self._known}.items():
+            queues[key[-1] % self.rows_per_pass].append(row)
         found: dict[bytes, list[Tensor]] = {}
-        for start in range(0, len(new), self.rows_per_pass):
-            rows = new[start : start + self.rows_per_pass]
+        for rows in zip_longest(*queues):
             with torch.no_grad():
-                outputs = self._compute(cut(inputs, (rows * self.rows_per_pass)[: self.rows_per_pass]))
+                outputs = self._compute(cut(inputs, [row or 0 for row in rows]))
             for place, row in enumerate(rows):
+                if row is None:
+                    continue
                 own = [output[place].clone() for output in outputs]
                 size = sum(tensor.nbytes + _BYTES_PER_TENSOR for tensor in own)
                 (self._known if size <= self.room else found)[keys[row]] = own
