@@ -66,6 +66,17 @@ def around(layer, shape=(8,), tokens=False):
     return module
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_batches_are_picked_from_images_of_any_type_and_layout(dtype):
+    torch.manual_seed(0)
+    start = nn.Sequential(nn.Flatten(), nn.Linear(8, 3)).to(dtype)
+    data = [(X.view(12, 2, 2, 2).to(dtype, memory_format=torch.channels_last), y) for X, y in samples()]
+    learner = TorchSGD(lambda: start, epochs=1, batch_size=4, order="fixed", lr=0.3)
+    for trained, sample in zip(fit(learner, data), data, strict=True):
+        expected = parameters_to_vector(plain_loop(start, sample, partial(torch.optim.SGD, lr=0.3)).parameters())
+        np.testing.assert_allclose(trained.weights, expected.detach().float(), atol=2 * torch.finfo(dtype).eps)
+
+
 class First(nn.Module):
     def __init__(self, layer, copies=1):
         super().__init__()

@@ -9,7 +9,7 @@ from mitrain.learners.networks.modules import trainable, untrained
 from mitrain.learners.networks.settings import Settings
 
 # On a CPU, batching saves only Python's overhead, and loses once a step's tensors outgrow the cache.
-CACHE_BYTES = {"dense": 2**22, "vmap": 2**24}
+CACHE_BYTES = {"dense": 2**23, "vmap": 2**24}
 FEWEST_WORTH_BATCHING = 4
 MOST_RUNS = 1024
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

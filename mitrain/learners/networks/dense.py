@@ -6,6 +6,7 @@ Activations are kept as (runs, features, rows), so the softmax vectorizes along 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from torch import Tensor, nn
 from mitrain.learners.networks.modules import trainable
 from mitrain.learners.networks.stacks import stack
 
-# Each with its backward pass, which takes the signal from above and the activation's output.
-ACTIVATIONS: dict[type[nn.Module], tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
-    nn.ReLU: (torch.relu_, lambda signal, output: torch.ops.aten.threshold_backward.default(signal, output, 0)),
-    nn.Tanh: (torch.tanh_, torch.ops.aten.tanh_backward.default),
-    nn.Sigmoid: (torch.sigmoid_, torch.ops.aten.sigmoid_backward.default),
+# Each with its backward pass, which takes the signal from above and the activation's output, and fills `grad_input`.
+ACTIVATIONS: dict[type[nn.Module], tuple[Callable[[Tensor], Tensor], Callable[..., Tensor]]] = {
+    nn.ReLU: (torch.relu_, partial(torch.ops.aten.threshold_backward.grad_input, threshold=0)),
+    nn.Tanh: (torch.tanh_, torch.ops.aten.tanh_backward.grad_input),
+    nn.Sigmoid: (torch.sigmoid_, torch.ops.aten.sigmoid_backward.grad_input),
 }
 
 
@@ -62,7 +63,9 @@ class Dense:
         self.criterion, self.clip = criterion, clip
         self.leaves = self.weights = list(stack([trainable(module) for module in modules], device).values())
         remaining = iter(self.weights)
-        self.layers = [(next(remaining), None if layer.bias is None else next(remaining)) for layer in layers[::2]]
+        self.layers = [
+            (next(remaining), None if layer.bias is None else next(remaining)[:, :, None]) for layer in layers[::2]
+        ]
         self.activations = [ACTIVATIONS[type(layer)] for layer in layers[1::2]]
 
     def gradients(self, inputs: Tensor, targets: Tensor, counts: Tensor | None = None) -> Sequence[Tensor]:
@@ -80,7 +83,7 @@ class Dense:
         ):
             weight.baddbmm_(signal, incoming.mT, beta=1 - lr * decay, alpha=-rate)
             if bias is not None:
-                (bias.mul_(1 - lr * decay) if decay else bias).sub_(signal.sum(2), alpha=rate)
+                (bias.mul_(1 - lr * decay) if decay else bias).sub_(signal.sum(2, keepdim=True), alpha=rate)
 
     def backpropagate(
         self, inputs: Tensor, targets: Tensor, counts: Tensor | None = None
@@ -88,12 +91,13 @@ class Dense:
         """For each layer, every example's loss gradient at its output, and its input."""
         incoming = [inputs.flatten(2).mT]
         for depth, (weight, bias) in enumerate(self.layers):
-            output = weight @ incoming[-1] if bias is None else torch.baddbmm(bias[:, :, None], weight, incoming[-1])
+            output = weight.bmm(incoming[-1]) if bias is None else torch.baddbmm(bias, weight, incoming[-1])
             if depth < len(self.activations):
                 incoming.append(self.activations[depth][0](output))
         signals = [self._output_signal(output, targets.reshape(*inputs.shape[:2], -1).mT)]
         for depth in range(len(self.layers) - 1, 0, -1):
-            signals.insert(0, self.activations[depth - 1][1](self.layers[depth][0].mT.bmm(signals[0]), incoming[depth]))
+            signal = self.layers[depth][0].mT.bmm(signals[0])
+            signals.insert(0, self.activations[depth - 1][1](signal, incoming[depth], grad_input=signal))
         if self.clip is not None:
             # One example's gradient is an outer product, so its norm is a product of norms (Goodfellow 2015).
             squares = [
@@ -112,4 +116,4 @@ class Dense:
             return output.sub_(targets).mul_(2 / width)
         if width == 1:
             return output.sigmoid_().sub_(targets)
-        return output.softmax(1).scatter_add_(1, targets, output.new_full((1,), -1.0).expand(targets.shape))
+        return output.softmax(1).scatter_add_(1, targets, output.new_full(targets.shape, -1.0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,16 +42,15 @@ class Feed:
             return
         inputs, targets = moved(mapped(lambda *parts: torch.cat(parts), *map(route.reader.batch, samples)), device)
         route.check(targets)
-        self.table = route.features(inputs) if route.holds_features else inputs, targets
+        self.table = mapped(Tensor.contiguous, (route.features(inputs) if route.holds_features else inputs, targets))
         self.offsets = len(targets) // len(samples) * np.arange(len(samples))[:, None]
 
     def __call__(self, rows: NDArray[np.int64]) -> Batch:
         """`rows` are positions in each run's own sample, shaped (runs, batch)."""
         if self.table is not None:
-            flat = torch.from_numpy((rows + self.offsets).ravel()).to(self.device)
-            picked: Batch = mapped(
-                lambda part: part.index_select(0, flat).view(*rows.shape, *part.shape[1:]), self.table
-            )
+            places = rows + self.offsets
+            index = places if self.device.type == "cpu" else torch.from_numpy(places).to(self.device)
+            picked: Batch = mapped(partial(_picked, index), self.table)
             if self.ready:
                 return cut(picked, 0) if self.route.engine == "separate" else picked
         batches = []
@@ -70,6 +70,15 @@ class Feed:
         inputs, targets = self.route.reader.of_items([items[row] for row in rows.tolist()])
         self.route.check(targets)
         return moved(inputs, self.device), targets.to(self.device)
+
+
+def _picked(index: NDArray[np.int64] | Tensor, part: Tensor) -> Tensor:
+    if isinstance(index, Tensor) or part.dtype not in (torch.float32, torch.float64, torch.int64):
+        return part[index]
+    # Numpy gathers faster. The memory is torch's, which is always aligned alike, since rounding depends on that.
+    picked = part.new_empty(*index.shape, *part.shape[1:])
+    part.numpy().take(index, axis=0, out=picked.numpy(), mode="clip")
+    return picked
 
 
 def augmented(transform: Transform, inputs: Any, rows: int, generator: torch.Generator) -> Any:
