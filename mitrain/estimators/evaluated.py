@@ -83,7 +83,7 @@ def _bias(errors: NDArray[np.bool_], copies: Counts, n: int, rng: np.random.Gene
     every = np.arange(min(n, counts[-1] + 10) + 1)
     rates, prior = _curves(runs, np.maximum(every - counts[0], 0) / max(1, math.sqrt(n / size)))
     logs = erring @ np.log(rates[:, counts].T + 1e-30) + (seen - erring) @ np.log(1 - rates[:, counts].T + 1e-30)
-    likelihoods = np.exp(np.maximum(logs - logs.max(axis=1, keepdims=True), -40)).astype(np.float32)
+    likelihoods = np.exp(np.maximum(logs - logs.max(axis=1, keepdims=True), -40, dtype=np.float32))
     for _ in range(_EM_STEPS):
         prior = np.maximum(prior * (1 / (likelihoods @ prior) @ likelihoods) / len(fitted), np.float32(1e-12))
     laws = binom.pmf(every, n, 1 / size), binom.pmf(every - 1, n - 1, 1 / size)

@@ -18,6 +18,7 @@ from mitrain.tasks.losses import Scorer
 from mitrain.tasks.outputs import Output, flat_numbers
 from mitrain.tasks.perturbing import Adjustable, adjustable
 from mitrain.tasks.randomness import own_globals
+from mitrain.tasks.rows import Positions
 from mitrain.tasks.sources import Examples, Table
 
 # Levels are powers of 2, so that runs share them. These are relative to the weights' root mean square.
@@ -80,11 +81,13 @@ class Smoother:
     ) -> Floats:
         """A row for each level at which the loss is defined: the level, and the rise in training and in test loss."""
         chosen = [Examples(part.table, rng.permutation(part.positions)[:_MOST_EXAMPLES]) for part in parts]
-        samples = [list(part.blocks(size)) for part in chosen]
+        pools, places = _distinct(chosen)
+        samples = [(pool, list(pool.blocks(size))) for pool in pools]
 
         def risks(scored: Output) -> Floats:
-            losses = (np.concatenate([self._scorer(scored, rows).losses for rows in sample]) for sample in samples)
-            return np.array([part.means(each).mean() for part, each in zip(chosen, losses, strict=True)])
+            each = ((pool, [self._scorer(scored, rows).losses for rows in sample]) for pool, sample in samples)
+            losses = np.concatenate([pool.means(np.concatenate(own)) for pool, own in each])
+            return np.array([losses[part].mean() for part in places])
 
         own, direction, rows = risks(output), rng.standard_normal(len(model.weights)), []
         try:
@@ -101,6 +104,15 @@ class Smoother:
         sizes = [math.sqrt(np.mean(weights**2)), *([self._unit] if len(weights) < _FEW_WEIGHTS else [])]
         sizes = [size for size in sizes if 0 < size < math.inf] or [1.0]
         return sorted({2.0 ** (round(math.log2(size)) + octave) for size in sizes for octave in _OCTAVES})
+
+
+def _distinct(parts: Sequence[Examples]) -> tuple[Sequence[Examples], list[Positions]]:
+    """The examples to score, each once where they share a table, and where each part's lie among them."""
+    positions, ends = np.concatenate([part.positions for part in parts]), [len(parts[0].positions)]
+    if parts[0].table is not parts[1].table:
+        return parts, np.split(np.arange(len(positions)), ends)
+    distinct, places = np.unique(positions, return_inverse=True)
+    return [Examples(parts[0].table, distinct)], np.split(places, ends)
 
 
 @contextmanager

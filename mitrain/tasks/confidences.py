@@ -33,7 +33,7 @@ _TOP_CLASS = {
     "sklearn.BaseSVC.predict": ("decision_function", 2 / 3),
     "lightgbm.LGBMClassifier.predict": ("predict_proba", _TIE),
     "xgboost.XGBClassifier.predict": ("predict_proba", _TIE),
-    "mitrain.Network.predict": ("predict_proba", _TIE),
+    "mitrain.Network.predict": ("__call__", 0.0),
 }
 
 
@@ -87,15 +87,16 @@ class ClassScores:
 
     def logits(self, labels: NDArray[Any]) -> Floats:
         """ln p(label) − ln p(any other class). Summing the others keeps the digits that 1 − p would lose."""
-        own = labels == self.classes
+        # With the classes first, numpy reduces over a few of them several times as fast.
+        own, table = self.classes[:, None] == labels.T, np.ascontiguousarray(self.table.T)
+        of_label = (table * own).sum(axis=0)
         if self.are_probabilities:
             with np.errstate(divide="ignore", invalid="ignore"):
-                found = np.log(np.einsum("ij,ij->i", self.table, own) / np.einsum("ij,ij->i", self.table, ~own))
+                found = np.log(of_label / (table * ~own).sum(axis=0))
             return np.asarray(np.nan_to_num(found, nan=0.0, posinf=CERTAIN, neginf=-CERTAIN))
-        rivals = np.where(own, -np.inf, self.table)
-        top = rivals.max(axis=1)
-        found = np.einsum("ij,ij->i", self.table, own) - top - np.log(np.exp(rivals - top[:, None]).sum(axis=1))
-        return np.where(own.any(axis=1), found, -CERTAIN)
+        rivals = np.where(own, -np.inf, table)
+        top = rivals.max(axis=0)
+        return np.where(own.any(axis=0), of_label - top - np.log(np.exp(rivals - top).sum(axis=0)), -CERTAIN)
 
 
 def _top_class_rule(model: Any) -> tuple[str, float | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -79,11 +80,11 @@ def evenly_spaced(inputs: Any, most: int) -> Any:
 def shaped(template: Any, flat: Floats) -> Any:
     """The numbers of `flat` in the arrangement of `template`."""
     if isinstance(template, tuple | list):
-        ends = np.cumsum([sum(_size(leaf) for leaf in _leaves(part)) for part in template])
-        parts = [shaped(part, piece) for part, piece in zip(template, np.split(flat, ends[:-1]), strict=True)]
+        ends = pairwise(accumulate((sum(map(_size, _leaves(part))) for part in template), initial=0))
+        parts = [shaped(part, flat[start:stop]) for part, (start, stop) in zip(template, ends, strict=True)]
         return type(template)(*parts) if hasattr(template, "_fields") else type(template)(parts)
     if is_torch(template, "Tensor"):
-        return template.new_tensor(flat).reshape(template.shape)
+        return template.new_tensor(flat.reshape(template.shape))
     return flat.reshape(np.shape(template)).copy() if np.ndim(template) else float(flat[0])
 
 

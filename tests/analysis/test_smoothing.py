@@ -127,6 +127,17 @@ def test_a_missing_class_is_no_part_of_the_weights():
     assert report.bounds["xu_raginsky_smoothed"].status == "unavailable"
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_linear_loss_rises_by_the_noise_times_the_mean_of_the_examples_as_drawn(size):
+    rows = 2 + X[:, 0]
+    groups = np.arange(120) // size if size > 1 else None
+    found = mitrain.rerun(lambda sample, rng: sample.mean(), rows, loss=np.multiply, groups=groups, **FEW).resample
+    examples = rows.reshape(-1, size).mean(axis=1)
+    train, test = found.noise_costs.T
+    np.testing.assert_allclose(train, test * examples[found.rows].mean(axis=1) / examples.mean(), rtol=1e-6)
+    assert np.abs(test).min() > 0
+
+
 def test_a_torch_network_is_smoothed_and_trains_on_unchanged():
     from torch import nn
 

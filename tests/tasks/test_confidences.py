@@ -82,6 +82,28 @@ def test_a_torch_modules_logits_are_read_without_disturbing_it():
     assert np.allclose(expit(logits), expected.detach(), atol=1e-6)
 
 
+@pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e4])
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_torch_learners_scores_and_predictions_are_its_modules(outputs, scale):
+    import torch
+
+    def make_module():
+        module = torch.nn.Linear(2, outputs, bias=False)
+        module.weight.data *= scale
+        return module
+
+    def logit(model, sample):
+        table = torch.nn.functional.pad(model(sample[0]).double(), (int(outputs == 1), 0))
+        own = torch.nn.functional.one_hot(torch.tensor(sample[1]), table.shape[1]).bool()
+        return table[own] - table[~own].view(len(table), -1).logsumexp(1)
+
+    learner, labels = mitrain.learners.TorchSGD(make_module, steps=1, lr=0), CODES % max(outputs, 2)
+    record = {"logit": logit, "class": lambda model, sample: model.predict(sample[0])}
+    found = mitrain.rerun(learner, (X, labels), record=record, **FEW).supersample
+    assert np.array_equal(found.predictions, found.records["class"])
+    assert np.allclose(found.scores, found.records["logit"], atol=1e-6)
+
+
 @pytest.mark.parametrize("groups", [None, np.arange(60) // 3])
 def test_a_regressors_score_is_its_residual(groups):
     record = mitrain.rerun(linear_model.Ridge(), (X, CODES / 7), loss="absolute", groups=groups, **FEW).supersample
