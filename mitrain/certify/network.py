@@ -21,7 +21,7 @@ from mitrain.certify.examples import Examples
 from mitrain.certify.spot_checks import agree, spot_rows, takes_indices
 from mitrain.errors import InputError
 from mitrain.tasks.randomness import own_globals, seed_globals
-from mitrain.tasks.tensors import logits_of, seeded
+from mitrain.tasks.tensors import indices_checked, logits_of, seeded
 
 ModuleFactory = Callable[[], nn.Module]
 ROWS_AT_ONCE = 512
@@ -118,7 +118,7 @@ class Network:
         """Logits on fixed rows, one a call, which tell this function from another of the same shapes."""
         rows = spot_rows(self.blank, indices=self._takes_indices)
         logits = torch.full((len(rows), self.classes), torch.nan, dtype=self.dtype)
-        with seeded(np.random.default_rng(0)):
+        with seeded(np.random.default_rng(0)), indices_checked(self.device):
             for place, row in enumerate(rows):
                 # A module may reject a row that is outside its domain, as one_hot does a negative one.
                 with suppress(RuntimeError, ValueError, IndexError, AssertionError):

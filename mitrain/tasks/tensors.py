@@ -5,17 +5,23 @@ from __future__ import annotations
 import inspect
 import pickle
 import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mitrain.errors import InputError
 from mitrain.tasks.rows import as_array
+
+# The names of torch's functions that take indices.
+_INDEXING = re.compile("[gs]etitem|embedding|gather|index_|one_hot|scatter|take")
 
 
 @contextmanager
@@ -120,6 +126,28 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         module.train(modes[0][1])
         for layer, training in modes:
             layer.training = training
+
+
+def indices_checked(device: torch.device) -> AbstractContextManager[Any]:
+    """For trying a module on made-up rows. A bad index then raises as on a CPU, and does not disable the GPU."""
+    return nullcontext() if device.type == "cpu" else _IndicesOnCpuFirst()
+
+
+class _IndicesOnCpuFirst(TorchFunctionMode):
+    """CUDA checks an index inside the kernel, and after a failure there every call of the process fails."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _INDEXING.search(getattr(func, "__name__", "")) and any(
+            isinstance(leaf, Tensor) and not (leaf.is_cpu or leaf.is_floating_point())
+            for leaf in tree_leaves((args, kwargs))
+        ):
+            copies, named = tree_map_only(Tensor, lambda leaf: leaf.detach().to("cpu", copy=True), (args, kwargs))
+            with suppress(NotImplementedError):
+                func(*copies, **named)
+        return func(*args, **kwargs)
 
 
 class Draws:

@@ -26,7 +26,7 @@ from mitrain.certify.compressed.predictor import Predictor
 from mitrain.certify.network import ModuleFactory, all_seeded, build
 from mitrain.certify.spot_checks import spot_rows
 from mitrain.errors import InputError
-from mitrain.tasks.tensors import seeded
+from mitrain.tasks.tensors import indices_checked, seeded
 
 _DIGEST_BITS, _SUM_BITS, _SUMS = 16, 8, 2
 # A sum has a spread of about 1 between functions. Read to within one of these steps, it allows for any rounding.
@@ -121,7 +121,7 @@ def _spot_sums(predictor: Predictor) -> list[float]:
     """In steps. Each row's output is scaled to length 1, or less if it is small, and its size enters as a logarithm."""
     rows = spot_rows(predictor.blank, indices=not predictor.blank.is_floating_point())
     outputs = np.zeros((len(rows), math.prod(predictor.output_shape)))
-    with seeded(0):
+    with seeded(0), indices_checked(predictor.device):
         for row, output in zip(rows, outputs, strict=True):
             # A module may reject a row that is outside its domain.
             with suppress(RuntimeError, ValueError, IndexError, AssertionError):

@@ -42,15 +42,19 @@ class Predictor:
         self._recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
         self.shortcut: Callable[[Tensor], Tensor] | None = None
 
+    @property
+    def device(self) -> torch.device:
+        return self._like.device
+
     def inputs(self, rows: Tensor) -> Tensor:
         """A copy, since a module may work in place on what it is given."""
         as_indices = not (self.blank.is_floating_point() or rows.is_floating_point())
-        return rows.to(self._like.device, torch.int64 if as_indices else self._like.dtype, copy=True)
+        return rows.to(self.device, torch.int64 if as_indices else self._like.dtype, copy=True)
 
     def outputs(self, rows: Tensor, *, whole: bool = False) -> Tensor:
         """For one batch. `whole` runs the module itself, where a `shortcut` would recall a backbone's features."""
         # A caller's autocast would change the model, and cuDNN's recurrent layers have no gradient in eval mode.
-        full_precision = torch.autocast(self._like.device.type, enabled=False)
+        full_precision = torch.autocast(self.device.type, enabled=False)
         with full_precision, torch.backends.cudnn.flags(enabled=False) if self._recurrent else nullcontext():
             inputs = self.inputs(rows)
             return self.shortcut(inputs) if self.shortcut and not whole else call(self.module, inputs)

@@ -27,7 +27,7 @@ from mitrain.learners.networks.reading import cut, has_rows_first
 from mitrain.learners.networks.splits import ROWS_PER_PASS, Parts, Prefix, observed
 from mitrain.learners.networks.splits import Split as Split
 from mitrain.tasks.randomness import own_globals, seed_globals
-from mitrain.tasks.tensors import call, evaluating, leaves, mapped
+from mitrain.tasks.tensors import call, evaluating, indices_checked, leaves, mapped
 
 PROBED_ROWS = 8
 # With less of the arithmetic frozen, looking features up costs about what it saves.
@@ -95,7 +95,7 @@ def _reusable(module: nn.Module, names: list[str], inputs: Any) -> dict[str, Tre
     odd = mapped(
         lambda leaf: torch.cat([leaf[:half], 3 * leaf[half:] + 1]) if leaf.is_floating_point() else leaf, inputs
     )
-    with evaluating(module):
+    with evaluating(module), indices_checked(leaves(inputs)[0].device):
         trials = [
             (rows, observed(module, names, batch))
             for rows, batch in [
