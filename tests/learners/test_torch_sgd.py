@@ -17,6 +17,7 @@ from torch.nn.utils import parameters_to_vector
 import mitrain
 from mitrain.errors import InputError, MissingExtraError
 from mitrain.learners import TorchSGD, TorchSGLD
+from mitrain.learners.networks.modules import placed
 from mitrain.learners.networks.routes import route_for
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -217,6 +218,13 @@ def test_a_hook_on_a_weight_masks_its_gradient():
     start.weight.register_hook(torch.zeros_like)
     trained = fit(TorchSGD(lambda: start, steps=3, lr=0.5), samples())[0].hypothesis.module
     assert torch.equal(trained.weight, start.weight) and not torch.equal(trained.bias, start.bias)
+
+
+def test_a_shared_buffer_stays_shared_on_another_device():
+    module = nn.Sequential(Centred(), Centred(), Centred())
+    module[1].centre = module[0].centre
+    first, second, third = (layer.centre for layer in placed(module, torch.device("meta")))
+    assert first is second is not third and first.is_meta and third.is_meta
 
 
 def test_a_cpu_convolves_channels_last_and_hands_back_the_usual_layout():

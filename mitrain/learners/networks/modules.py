@@ -89,6 +89,21 @@ def copy_of(module: Module, instead: Mapping[int, Any] | None = None) -> Module:
     return copied
 
 
+def placed(module: Module, device: torch.device) -> Module:
+    """`module.to(device)`, but a buffer that several layers share stays one tensor."""
+    slots = [
+        (layer._buffers, name, buffer)
+        for layer in module.modules()
+        for name, buffer in layer._buffers.items()
+        if buffer is not None
+    ]
+    module.to(device)
+    moved: dict[Tensor, Tensor | None] = {}
+    for buffers, name, original in slots:
+        buffers[name] = moved.setdefault(original, buffers[name])
+    return module
+
+
 def has_hooked_weights(module: nn.Module) -> bool:
     return any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in module.parameters())
 

@@ -25,6 +25,7 @@ from mitrain.learners.networks.modules import (
     fresh,
     has_hooked_weights,
     loose_state,
+    placed,
     shares_parts,
     trainable,
     untrained,
@@ -66,7 +67,7 @@ class Survey:
         shared, varies = shares_parts(*pair), first_difference(*map(untrained, pair))
         varies = first_difference(*map(loose_state, pair)) or varies
         del pair
-        module = for_training(fresh(learner.make_module, [0], shared=shared)[0]).to(self.device)
+        module = placed(for_training(fresh(learner.make_module, [0], shared=shared)[0]), self.device)
         _check_enforceable(learner, module, plan)
         route = self._plain_route(module, shared)
         leak = f"the module's {varies}" if varies else None
@@ -125,7 +126,7 @@ class Survey:
 
     def _fastest(self, route: Route) -> Route:
         learner, plan = self.learner, self.plan
-        module, twin, other = (for_training(each).to(self.device) for each in route.modules((0, 0, 1)))
+        module, twin, other = (placed(for_training(each), self.device) for each in route.modules((0, 0, 1)))
         batch = self._batch(route, range(plan.batch_size))
         trial = Trial(module, route.goal.objective, batch)
         given = sum(leaf.nbytes for leaf in leaves(batch) if isinstance(leaf, Tensor))
