@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -102,8 +102,10 @@ def is_sum_of_terms(goal: Goal, module: nn.Module, batch: Batch) -> bool | None:
     """Whether the batch's gradient is made up of its examples' as `goal.terms` says; None if that cannot be tried."""
     module = copy_of(module).eval()
     jostle(module, 0)
+    # cuDNN's recurrent layers have no gradient in eval mode.
+    recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
     try:
-        with Draws() as draws:
+        with Draws() as draws, torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
             whole, summed = (
                 Separate(module, replace(goal, clip=clip), None).gradients(*mapped(_cloned, batch))
                 for clip in (None, _NEVER_REACHED)
