@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from mitrain.arguments import check_size, whole
 from mitrain.certify.compressed.predictor import Predictor, scores
 from mitrain.errors import InputError
 from mitrain.tasks.losses import Loss
-from mitrain.tasks.tensors import as_tensor
+from mitrain.tasks.tensors import as_tensor, moved
 from mitrain.tasks.tokens import IGNORED, next_token, token_counts, token_losses
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
@@ -57,7 +57,8 @@ class _SmoothedLog:
     def __call__(self, model: Callable[[Any], Tensor], sample: tuple[Any, Any]) -> NDArray[np.float64]:
         if not callable(model):
             raise InputError(f"smoothed_log needs logits, but got a {type(model).__name__}. Pass a torch module.")
-        outputs = model(sample[0])
+        weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+        outputs = model(moved(sample[0], weight.device) if weight is not None and not weight.is_cpu else sample[0])
         labels = as_tensor(sample[1], "y").to(outputs.device, torch.int64)
         return self.criterion(outputs, labels).numpy(force=True).clip(*self.limits)
 
