@@ -84,6 +84,7 @@ class TorchSGD(TorchDescent):
             `next_token` (for a causal language model) or `criterion(outputs, targets)`.
         objective: `objective(module, inputs, targets)`, for a training loss that needs the module itself.
         transform: `transform(inputs, generator)` augments a batch's inputs, afresh in each step and never in scoring.
+            Both arguments are on `device`.
         collate: Makes a batch from a list of rows, as for a `DataLoader`.
         device: Where to train.
         memory_budget: The bytes that the runs trained together may take, roughly.
