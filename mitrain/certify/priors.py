@@ -125,15 +125,21 @@ def mean_descent(network: Network, units: Tensor, examples: Examples) -> Floats:
     def loss(weights: Tensor, row: Tensor, label: Tensor) -> Tensor:
         return cross_entropy(network.logits(weights, row), label)
 
-    def gradient(row: Tensor, label: Tensor) -> Tensor:
-        if network.vectorized:
-            return torch.as_tensor(torch.func.grad(loss)(centre, row, label))
-        weights = centre.clone().requires_grad_()
-        return torch.autograd.grad(loss(weights, row, label), weights)[0]
+    def together(rows: Tensor, labels: Tensor) -> Tensor:
+        return network.each_row(lambda row, label: torch.func.grad(loss)(centre, row, label), rows, labels)
 
+    def singly(rows: Tensor, labels: Tensor) -> Tensor:
+        weights, pairs = centre.clone().requires_grad_(), zip(rows[:, None], labels[:, None], strict=True)
+        return torch.stack([torch.autograd.grad(loss(weights, *pair), weights)[0] for pair in pairs])
+
+    gradients_of = together if network.vectorized else singly
+    try:
+        gradients_of(network.blank, torch.zeros(1, dtype=torch.int64, device=network.device))
+    except RuntimeError:  # Vmap runs some functions that it cannot differentiate, such as one_hot.
+        gradients_of = singly
     total = np.zeros(len(centre))
     for block in examples.blocks(min(ROWS_AT_ONCE, max(1, WEIGHTS_AT_ONCE // len(centre))), network.device):
-        gradients = (network.each_row(gradient, *block) * scale).double().nan_to_num(0, 0, 0)
+        gradients = (gradients_of(*block) * scale).double().nan_to_num(0, 0, 0)
         total -= torch.nn.functional.normalize(gradients).sum(0).cpu().numpy()
     return total / len(examples)
 

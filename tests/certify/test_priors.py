@@ -30,6 +30,14 @@ def test_the_descent_direction_of_logistic_regression():
     assert mean_descent(logistic(), torch.ones(1), as_examples((ROWS, LABELS))) == pytest.approx(expected, abs=1e-6)
 
 
+def test_the_descent_direction_through_a_function_that_vmap_cannot_differentiate():
+    module = nn.Linear(3, 1, bias=False)
+    module.register_forward_pre_hook(lambda _, rows: nn.functional.one_hot(rows[0][:, 0].long(), 3).float())
+    codes = ROWS.argmax(axis=1)
+    found = mean_descent(Network(module, torch.zeros(1, 1)), torch.ones(1), as_examples((codes[:, None], LABELS)))
+    assert found == pytest.approx(np.bincount(codes, 2 * LABELS - 1) / 40, abs=1e-6)
+
+
 @given(st.lists(st.floats(-1e300, 1e300), min_size=3, max_size=3), st.integers(0, 1))
 def test_no_row_moves_the_released_mean_by_more_than_its_sensitivity(row, label):
     network, neighbour = logistic((0.3, -0.2, 0.1)), (np.vstack([row, ROWS[1:]]), np.append(label, LABELS[1:]))
