@@ -22,7 +22,15 @@ from mitrain.learners.networks.dense import Dense
 from mitrain.learners.networks.dropout import RunDropout
 from mitrain.learners.networks.feeds import Feed
 from mitrain.learners.networks.following import NetworkFollower
-from mitrain.learners.networks.modules import copy_of, first_difference, for_training, loose_state, trainable, untrained
+from mitrain.learners.networks.modules import (
+    copy_of,
+    first_difference,
+    for_training,
+    loose_state,
+    placed,
+    trainable,
+    untrained,
+)
 from mitrain.learners.networks.network import Network
 from mitrain.learners.networks.optimizers import moved_to, optimizer_for, takes_plain_steps
 from mitrain.learners.networks.routes import route_for
@@ -116,7 +124,7 @@ class _Training:
         for run, original in enumerate(self.modules):
             module = (original if last else copy_of(original)).eval()
             if elsewhere:
-                module.to(self.device)
+                placed(module, self.device)
             if self.route.channels_last:
                 _lay_out(module, torch.contiguous_format)
             if isinstance(self.stack, Vmapped):
@@ -162,7 +170,7 @@ class _Training:
             return Vmapped(self.modules, route.goal, dropout, self.device)
         if route.channels_last:
             _lay_out(module, torch.channels_last)
-        return Separate(module.to(self.device), route.goal, dropout)
+        return Separate(placed(module, self.device), route.goal, dropout)
 
     def _update(self, step: int, batch: _Step) -> None:
         lr, decay, stack = float(self.plan.step_sizes[step]), self.learner.weight_decay, self.stack
