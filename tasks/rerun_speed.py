@@ -6,7 +6,7 @@
 
 Both sides build their modules, draw their batches and train; neither scores, but in the row of the whole audit, where
 mitrain also scores and analyses its runs. The loop's runs are alike and independent, so it is timed on fewer of them.
-Each figure is the median of three timings, taken in turn with the other side's.
+Each figure is the median of nine timings, taken in turn with the other side's.
 """
 
 from __future__ import annotations
@@ -112,7 +112,7 @@ def main() -> None:
         samples = [(torch.tensor(X[own], dtype=torch.float32), torch.tensor(y[own])) for own in rows]
         on_table = partial(tuned, table=(X, y))
         seconds: dict[Callable[..., None], list[float]] = {plain_loop: [], on_table: []}
-        for _ in range(3):
+        for _ in range(9):
             for side, some in ((plain_loop, samples[: work.loop_runs]), (on_table, samples)):
                 start = clock()
                 side(work, some, options.device)
