@@ -90,7 +90,7 @@ def measure(
         for start in range(0, data.count, size):
             found = _measure_batch(search, data.rows(start, size), targets[start : start + size], ball, start, space)
             for name, values in found.items():
-                columns[name].append(values.double().cpu().numpy())
+                columns[name].append(values.double().numpy(force=True))
 
     arrays = {name: np.concatenate(parts) for name, parts in columns.items()}
     return Measures(

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
 
 from mitrain import InputError, StoreError
@@ -133,6 +134,10 @@ def test_free_text_is_learnt_from():
     assert "'review' was read as free text" in report["warnings"][0]
 
 
+@pytest.mark.skipif(
+    LogisticRegression().get_params().get("penalty") == "l2",
+    reason="the stores hold the settings of a later scikit-learn",
+)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "literal"), [("plain", False), ("row-names", True)])
 def test_a_store_of_the_first_release_resumes(name, literal):

@@ -20,7 +20,7 @@ COSTS = {0: 1, 1: 2, 2: 5}
         ("0-1", lambda model: metrics.zero_one_loss(Y, model.predict(X))),
         ("balanced_zero_one", lambda model: 1 - metrics.balanced_accuracy_score(Y, model.predict(X))),
         (Loss("zero_one", class_weight=COSTS), lambda model: np.mean((model.predict(X) != Y) * np.array([1, 2, 5])[Y])),
-        ("brier", lambda model: metrics.brier_score_loss(Y, model.predict_proba(X), scale_by_half=True)),
+        ("brier", lambda model: 3 / 2 * metrics.mean_squared_error(np.eye(3)[Y], model.predict_proba(X))),
         (Loss("log", clip=100), lambda model: metrics.log_loss(Y, model.predict_proba(X))),
     ],
 )

@@ -62,7 +62,7 @@ class Trainer:
             assign(self._parameters, weights)
             value = self._value(torch.from_numpy(rows), point[-1])
             *inner, direct = torch.autograd.grad(value, [*self._parameters, point], materialize_grads=True)
-            gradient = direct + torch.autograd.grad(weights, point, inner)[0]
+            gradient = direct.detach() + torch.autograd.grad(weights, point, inner)[0]
             return Slope(gradient.numpy(), value.item(), lambda: (self.risk_on(rows) - low) / (high - low))
 
         return descend(layout.search(trained), slope, n=n, price=price, steps=steps, rng=rng)
