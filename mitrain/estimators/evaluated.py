@@ -82,10 +82,12 @@ def _bias(errors: NDArray[np.bool_], copies: Counts, n: int, rng: np.random.Gene
     erring = np.array([((copies[:, fitted] == count) & errors[:, fitted]).sum(axis=0) for count in counts]).T
     every = np.arange(min(n, counts[-1] + 10) + 1)
     rates, prior = _curves(runs, np.maximum(every - counts[0], 0) / max(1, math.sqrt(n / size)))
-    logs = erring @ np.log(rates[:, counts].T + 1e-30) + (seen - erring) @ np.log(1 - rates[:, counts].T + 1e-30)
+    tallies, alike = np.unique(np.hstack([erring, seen - erring]), axis=0, return_counts=True)
+    logs = tallies @ np.log(np.hstack([rates[:, counts], 1 - rates[:, counts]]).T + 1e-30)
+    shares = (alike / len(fitted)).astype(np.float32)
     likelihoods = np.exp(np.maximum(logs - logs.max(axis=1, keepdims=True), -40, dtype=np.float32))
     for _ in range(_EM_STEPS):
-        prior = np.maximum(prior * (1 / (likelihoods @ prior) @ likelihoods) / len(fitted), np.float32(1e-12))
+        prior = np.maximum(prior * (shares / (likelihoods @ prior) @ likelihoods), np.float32(1e-12))
     laws = binom.pmf(every, n, 1 / size), binom.pmf(every - 1, n - 1, 1 / size)
     marginal, given = (rates @ (law / law.sum()) for law in laws)
     truths = _bernoulli_kl(given, marginal)

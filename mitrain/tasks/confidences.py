@@ -96,7 +96,9 @@ class ClassScores:
             return np.asarray(np.nan_to_num(found, nan=0.0, posinf=CERTAIN, neginf=-CERTAIN))
         rivals = np.where(own, -np.inf, table)
         top = rivals.max(axis=0)
-        return np.where(own.any(axis=0), of_label - top - np.log(np.exp(rivals - top).sum(axis=0)), -CERTAIN)
+        # Scores are kept in single precision, in which exp is several times as fast.
+        others = np.exp(np.maximum(rivals - top, -CERTAIN), dtype=np.float32).sum(axis=0, dtype=float)
+        return np.where(own.any(axis=0), of_label - top - np.log(others), -CERTAIN)
 
 
 def _top_class_rule(model: Any) -> tuple[str, float | None]:
