@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from mitrain.errors import InputError
 from mitrain.tasks.randomness import own_globals, seed_globals
@@ -39,7 +39,7 @@ def read(dataset: Any) -> Reading:
             return Reading(data, warnings=(frozen,) * draws.made)
         if not len(dataset):
             raise InputError("The dataset has no items.")
-        rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _PROBED_ROWS)).astype(np.int64)
+        rows = _probed_rows(dataset)
         size = len(dataset) * np.mean([sum(array.nbytes for array in _arrays(dataset[int(row)])) for row in rows[::4]])
         fits = size <= _MOST_HELD_SHARE * psutil.virtual_memory().available
         if not _is_random(dataset, rows):
@@ -115,6 +115,10 @@ def _column(values: Sequence[Any]) -> Any:
     return list(values)
 
 
+def _probed_rows(dataset: Any) -> Positions:
+    return np.linspace(0, len(dataset) - 1, min(len(dataset), _PROBED_ROWS)).astype(np.int64)
+
+
 def _plain(dataset: Any, rows: Positions) -> tuple[Any, str]:
     """The same rows without augmentation, or None, and what to tell the user."""
     if (plain := getattr(dataset, "plain", None)) is not None:
@@ -124,6 +128,11 @@ def _plain(dataset: Any, rows: Positions) -> tuple[Any, str]:
     if type(dataset) is Subset:
         plain, note = _plain(dataset.dataset, np.asarray(dataset.indices)[rows])
         return None if plain is None else Subset(plain, dataset.indices), note
+    if type(dataset) is ConcatDataset:
+        probes = [(part, _probed_rows(part)) for part in dataset.datasets]
+        found = [_plain(part, own) if _is_random(part, own) else (part, "") for part, own in probes]
+        if all(plain is not None for plain, _ in found) and (notes := [note for _, note in found if note]):
+            return ConcatDataset([plain for plain, _ in found]), notes[0]
     plain = _without_random_transforms(dataset, rows)
     if plain is not None:
         return plain, "The dataset augments its items, so they are scored without the random steps of its transform."
@@ -139,8 +148,8 @@ def _without_random_transforms(dataset: Any, rows: Positions) -> Any:
         return None
     plain, kept = copy.copy(dataset), list[Any]()
     try:
-        plain.transform = torch.nn.Identity() if not hasattr(transform, "transforms") else _Chain(kept)
-        for step in getattr(transform, "transforms", ()):
+        plain.transform = _Chain(kept)
+        for step in _steps(transform):
             kept.append(step)
             if _is_random(plain, rows):
                 kept.pop()
@@ -153,6 +162,15 @@ def _without_random_transforms(dataset: Any, rows: Positions) -> Any:
     except Exception:  # The steps that remain need not fit together.
         return None
     return plain if alike and forms[0] == forms[1] and not _is_random(plain, rows) else None
+
+
+def _steps(transform: Any) -> list[Any]:
+    """Only chains are opened. `RandomApply` and `RandomChoice` have `transforms` too, which a plain row never meets."""
+    if type(transform) is torch.nn.Sequential:
+        return [step for part in transform for step in _steps(part)]
+    if any(kind.__name__ == "Compose" for kind in type(transform).__mro__):
+        return [step for part in getattr(transform, "transforms", ()) for step in _steps(part)]
+    return [transform]
 
 
 @dataclass

@@ -15,11 +15,12 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import mitrain
 from mitrain.errors import InputError, StoreError
 from mitrain.learners import TorchSGD
+from mitrain.tasks.datasets import read
 
 RNG = np.random.default_rng(0)
 X, TOKENS, LENGTHS = (
@@ -219,12 +220,25 @@ class Compose(SimpleNamespace):
         return value
 
 
+class RandomApply(SimpleNamespace):
+    def __call__(self, value):
+        return self.transforms[0](value) if torch.rand(()) < 0.5 else value
+
+
+class Step(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
 @pytest.mark.parametrize(
     ("dataset", "plain"),
     [
         (with_plain(), True),
         (Rows(pair, noisy), True),
         (Subset(Rows(lambda row: (2 * X[row], Y[row]), Compose(transforms=[noisy, lambda x: x / 2])), range(24)), True),
+        (ConcatDataset([Subset(Rows(pair, noisy), range(9)), Subset(with_plain(), range(9, 24))]), True),
+        (Rows(lambda row: (2 * X[row], Y[row]), nn.Sequential(Step(noisy), Step(lambda x: x / 2))), True),
         (Rows(lambda row: (2 * X[row], Y[row]), lambda rows: noisy(rows / 2)), False),
         (Rows(lambda row: (X[row] + RNG.normal(scale=0.1), Y[row])), False),
     ],
@@ -246,6 +260,11 @@ def test_an_augmenting_dataset_is_read_at_every_step_and_scored_plain(dataset, p
     scored = torch.tensor(scored, dtype=X.dtype)
     assert torch.equal(scored[0], scored[1]) and (scored[0] - X).abs().max() < 0.5
     assert torch.equal(scored[0], X) == plain == (not any("dataset.plain" in text for text in setup.warnings))
+
+
+def test_a_step_that_is_applied_at_random_is_never_scored():
+    scored, _ = read(Rows(pair, RandomApply(transforms=[torch.neg]))).data
+    assert torch.equal(scored, X)
 
 
 def test_a_function_is_told_that_its_augmentation_is_fixed_within_a_run():
