@@ -112,7 +112,9 @@ class TorchSGD(TorchDescent):
 
     def _lr(self) -> Schedule:
         if self.lr is None and self.optimizer is not None:
-            return float(self._example_optimizer().param_groups[0]["lr"])
+            # One that sets its own rate, as transformers' Adafactor does, states none, and is never given this one.
+            rate = self._example_optimizer().param_groups[0].get("lr")
+            return 1.0 if rate is None else float(rate)
         return super()._lr()
 
     def _plain_steps(self) -> bool:

@@ -21,16 +21,22 @@ _SEQUENCES_AT_ONCE = 4
 def own_labels(inputs: Any) -> Tensor:
     """The labels of sequences that come without any: their tokens, less the padding and the token that follows it."""
     fields = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
-    tokens, mask = fields.get("input_ids"), fields.get("attention_mask")
+    tokens = fields.get("input_ids")
     if not isinstance(tokens, Tensor) or tokens.is_floating_point() or tokens.ndim != 2:
         raise InputError(
             "'next_token' needs a row of token numbers for each example: as one matrix, or as the field input_ids of "
             "a tokenizer's output."
         )
-    if mask is None:
-        return tokens.long()
+    return unpadded(tokens.long(), fields)
+
+
+def unpadded(labels: Tensor, inputs: Any) -> Tensor:
+    """Skips the padding, and a first token that would be predicted from it."""
+    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+    if not isinstance(mask, Tensor) or mask.shape != labels.shape or mask.ndim != 2:
+        return labels
     real = mask.bool()
-    return tokens.long().masked_fill(~(real & real.roll(1, dims=1)), IGNORED)
+    return labels.masked_fill(~(real & real.roll(1, dims=1)), IGNORED)
 
 
 def token_losses(logits: Tensor, labels: Tensor) -> Tensor:

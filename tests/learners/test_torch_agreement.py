@@ -180,6 +180,79 @@ def test_optimizers_leave_unused_weights_alone(kind, layer):
     assert_all_agree(around(layer), samples(), partial(kind, lr=0.05, **decay))
 
 
+class Signs(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                weight.sub_(0.1 * weight.grad.sign())
+
+
+class Clipped(torch.optim.SGD):
+    def step(self):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.1)
+        super().step()
+
+
+def clipped_by_a_hook(weights):
+    def clip(*_):
+        nn.utils.clip_grad_norm_(weights, 0.1)
+
+    optimizer = torch.optim.SGD(weights, lr=0.3)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
+def without_a_rate(weights):
+    optimizer = Signs(weights)
+    optimizer.param_groups[0]["lr"] = None
+    return optimizer
+
+
+@pytest.mark.parametrize("optimizer", [Signs, partial(Clipped, lr=0.3), clipped_by_a_hook, without_a_rate])
+def test_an_optimizer_finds_the_gradients_in_place(optimizer):
+    assert_all_agree(around(nn.Tanh), samples(), optimizer)
+
+
+def test_a_sharpness_aware_step_gets_the_gradients_and_a_closure():
+    class Sharp(torch.optim.SGD):
+        def step(self, closure=None):
+            (weight,) = self.param_groups[0]["params"]
+            ascent = 0.5 * weight.grad
+            weight.data += ascent
+            closure()
+            weight.data -= ascent
+            super().step()
+
+    start = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(start.weight)
+    # The loss is w², so the ascent leads from 1 to 2, where the gradient is 4.
+    trained = fit(TorchSGD(lambda: start, steps=1, lr=0.1, optimizer=Sharp), [(np.ones((1, 1)), [0.0])])[0]
+    assert trained.weights == pytest.approx([0.6])
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+def test_every_run_resumes_from_the_same_optimizer_state(kind):
+    start, data = around(nn.Tanh), samples()
+    earlier = kind(copy.deepcopy(start).parameters(), lr=0.05)
+    for weight in earlier.param_groups[0]["params"]:
+        weight.grad = torch.ones_like(weight)
+    earlier.step()
+
+    def resumed(weights, read=lambda state: state):
+        optimizer = kind(weights)
+        optimizer.load_state_dict(read(earlier.state_dict()))
+        return optimizer
+
+    expected = [plain_loop(start, sample, partial(resumed, read=copy.deepcopy)) for sample in data]
+    learner = TorchSGD(lambda: start, epochs=1, batch_size=4, order="fixed", optimizer=resumed)
+    for trained, module in zip(fit(learner, data), expected, strict=True):
+        np.testing.assert_allclose(trained.weights, parameters_to_vector(module.parameters()).detach())
+
+
 def test_unused_weights_under_clip_and_weight_decay():
     start, data = around(Spare), samples()
     assert_all_agree(start, data, partial(torch.optim.AdamW, lr=0.05, weight_decay=0.5), clip=1e6)
@@ -200,6 +273,7 @@ WEIGHTS = torch.tensor([0.1, 0.0, 3.0]).double()
         nn.CrossEntropyLoss(WEIGHTS),
         slow(nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1)),
         slow(nn.CrossEntropyLoss(ignore_index=1)),
+        type("Balanced", (nn.CrossEntropyLoss,), {})(WEIGHTS),
         slow(nn.NLLLoss(WEIGHTS)),
         slow(nn.MultiMarginLoss(weight=WEIGHTS, reduction="sum")),
     ],

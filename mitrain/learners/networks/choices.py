@@ -30,6 +30,7 @@ class Route:
         itemwise: Whether each batch is put together from single items.
         holds_features: Whether the features of a run's whole sample are looked up before its first step.
         other_draws: Whether a step draws from numpy's or Python's global generator.
+        closure: Whether the optimizer's step cannot do without a closure.
         leak: What prediction may use, differs between runs and is not trained.
         channels_last: Whether a separate run's convolutions take that layout, which a CPU runs faster.
     """
@@ -48,6 +49,7 @@ class Route:
     eval_batch_size: int = MOST_SCORED_ROWS
     dropout: bool = False
     other_draws: bool = False
+    closure: bool = False
     leak: str | None = None
     channels_last: bool = False
     warnings: tuple[str, ...] = ()

@@ -46,7 +46,8 @@ def terms_of(score: Score, targets: Tensor) -> Terms:
     if isinstance(score, nn.modules.loss._Loss) and score.reduction == "sum":
         return Terms(scoring(score), lambda own: torch.full((len(own),), 1 / len(own), dtype=torch.float64))
     loss: Any = score
-    if type(loss) not in (nn.CrossEntropyLoss, nn.NLLLoss) or loss.reduction != "mean" or targets.is_floating_point():
+    stock = getattr(type(loss), "forward", None) in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
+    if not stock or loss.reduction != "mean" or targets.is_floating_point():
         return Terms(scoring(score))
     summed = copy.copy(loss)
     summed.reduction = "sum"

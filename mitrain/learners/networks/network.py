@@ -13,13 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from mitrain.errors import InputError
 from mitrain.estimate import Floats
 from mitrain.learners.networks.reading import Reader
 from mitrain.learners.networks.splits import Split
 from mitrain.tasks.randomness import own_globals, seed_globals
 from mitrain.tasks.rows import blocks
 from mitrain.tasks.tensors import call, moved
-from mitrain.tasks.tokens import per_sequence
+from mitrain.tasks.tokens import per_sequence, unpadded
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +44,13 @@ class Network:
     def __call__(self, inputs: Any) -> Tensor:
         """The module's outputs, on the CPU."""
         with self._scoring():
-            return torch.cat(
-                [self._logits(self._reader.inputs(block)).cpu() for block in blocks(inputs, self.eval_batch_size)]
+            parts = [self._logits(self._reader.inputs(block)).cpu() for block in blocks(inputs, self.eval_batch_size)]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise InputError(
+                "The outputs' shape differs from batch to batch, so they do not form one tensor. Make collate pad to a "
+                "fixed length, or call the network on one row at a time."
             )
+        return torch.cat(parts)
 
     def predict(self, inputs: Any) -> NDArray[Any]:
         """Class numbers if the targets were classes, else the outputs."""
@@ -69,6 +74,9 @@ class Network:
         reader = replace(self._reader, criterion="next_token")
         with self._scoring():
             batches = (moved(reader.batch(block), self._device) for block in blocks(sample, self.eval_batch_size))
+            if reader.collate is not None:
+                # How a row is padded depends on the other rows, and its loss must not.
+                batches = ((inputs, unpadded(labels, inputs)) for inputs, labels in batches)
             return np.concatenate([per_sequence(self._logits(inputs), labels) for inputs, labels in batches])
 
     def _outputs(self, inputs: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,20 +23,54 @@ def optimizer_for(make_optimizer: Callable[..., optim.Optimizer], module: nn.Mod
     optimizer: object = make_optimizer(list(trainable(module).values()))
     if not isinstance(optimizer, optim.Optimizer):
         raise InputError(f"optimizer returned a {type(optimizer).__name__}, but it must return a torch optimizer.")
+    if type(optimizer) in ELEMENTWISE:
+        # `load_state_dict` shares memory with the checkpoint, through which each run would reach the next.
+        for state in optimizer.state.values():
+            state.update(copy.deepcopy(state))
     return optimizer
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
-    """Whether it is one of `ELEMENTWISE` as torch ships it. A hook can do anything to the weights."""
+    """Whether it is one of `ELEMENTWISE` as torch ships it, with no history. A hook can do anything to the weights."""
+    if type(optimizer) not in ELEMENTWISE:
+        return False
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
-    return type(optimizer) in ELEMENTWISE and not hooked
+    # Only Adagrad has a state before its first step.
+    start = optimizer.defaults.get("initial_accumulator_value")
+    resumed = any(
+        state and (start is None or state["step"] or (state["sum"] != start).any())
+        for state in optimizer.state.values()
+    )
+    return not (hooked or resumed)
+
+
+def needs_closure(optimizer: optim.Optimizer) -> bool:
+    """Takes a step, so it is for a trial's weights, with their gradients in place."""
+    try:
+        optimizer.step()
+    except Exception:
+        return True
+    return False
+
+
+def take_step(optimizer: optim.Optimizer, fill_gradients: Callable[[], Any], *, closure: bool) -> None:
+    """As in a plain loop the gradients come first: hooks and subclasses read them, and may never call a closure."""
+    if not closure:
+        fill_gradients()
+        optimizer.step()
+        return
+    # L-BFGS starts by calling its closure. Sharpness-aware steps, where it has a default, start from the gradients.
+    if any(each.default is None for each in inspect.signature(optimizer.step).parameters.values()):
+        fill_gradients()
+    optimizer.step(fill_gradients)
 
 
 def takes_plain_steps(optimizer: optim.Optimizer, *, own_rates: bool) -> bool:
+    if type(optimizer) is not optim.SGD or not is_elementwise(optimizer):
+        return False
     groups = optimizer.param_groups
     one_rate = not own_rates or len({float(group["lr"]) for group in groups}) == 1
-    sgd = type(optimizer) is optim.SGD and is_elementwise(optimizer)
-    return sgd and one_rate and not any(group["momentum"] for group in groups)
+    return one_rate and not any(group["momentum"] for group in groups)
 
 
 def moved_to(optimizer: optim.Optimizer, module: nn.Module, leaves: Sequence[Tensor]) -> optim.Optimizer:

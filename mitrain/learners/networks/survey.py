@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from mitrain.errors import InputError
 from mitrain.learners.descent import Plan
 from mitrain.learners.networks.choices import MOST_SCORED_ROWS, Route
 from mitrain.learners.networks.chunks import runs_at_once
+from mitrain.learners.networks.collating import Collation, collation_of
 from mitrain.learners.networks.criteria import NAMED, Terms, scoring, terms_of
 from mitrain.learners.networks.dense import is_perceptron
 from mitrain.learners.networks.feeds import augmented
@@ -30,7 +31,7 @@ from mitrain.learners.networks.modules import (
     trainable,
     untrained,
 )
-from mitrain.learners.networks.optimizers import is_elementwise, optimizer_for
+from mitrain.learners.networks.optimizers import is_elementwise, needs_closure, optimizer_for
 from mitrain.learners.networks.reading import Batch, Reader, cut, has_rows_first, item_of, label_of
 from mitrain.learners.networks.settings import Settings
 from mitrain.learners.networks.splits import ROWS_PER_PASS, Split
@@ -38,6 +39,9 @@ from mitrain.learners.networks.stacks import Goal
 from mitrain.learners.networks.trials import Trial, is_sum_of_terms, vmap_agrees
 from mitrain.tasks.rows import is_dataset
 from mitrain.tasks.tensors import call, evaluating, leaves, mapped, moved
+
+# Rows that are read one by one are searched so far, for a rare class or for a pair that a collate function swaps.
+_SEARCHED_ROWS, _ROWS_PER_BLOCK = 1024, 32
 
 
 def form_of(learner: Settings, sample: Any) -> str:
@@ -70,10 +74,12 @@ class Survey:
         module = placed(for_training(fresh(learner.make_module, [0], shared=shared)[0]), self.device)
         _check_enforceable(learner, module, plan)
         route = self._plain_route(module, shared)
+        collation = Collation() if learner.collate is None else collation_of(route.reader, self._blocks())
+        mixed = learner.collate is not None and collation.in_order
         leak = f"the module's {varies}" if varies else None
         if any(layer.running_mean is None for layer in _batch_norms(module)):
             leak = "batch norm's statistics of the rows being scored"
-        elif learner.collate is not None and learner.objective is None and self._padding_matters(route, module):
+        elif mixed and learner.objective is None and self._padding_matters(route, module):
             leak = "the other rows of the batch being scored"
         # An objective may call the module on anything, and an augmented row is never seen twice.
         if not (leak or learner.objective or learner.transform or getattr(self.sample, "augments", False)):
@@ -85,7 +91,8 @@ class Survey:
                 make = learner.make_module
                 route = replace(route, split=split, shared=False, make=lambda: split.head(make()))
         del module
-        return self._fastest(replace(route, leak=leak))
+        route = self._fastest(replace(route, leak=leak, warnings=collation.warnings))
+        return route if collation.in_order else replace(route, eval_batch_size=1)
 
     def _plain_route(self, module: nn.Module, shared: bool) -> Route:
         learner, weight = self.learner, next(iter(trainable(module).values()))
@@ -147,10 +154,12 @@ class Survey:
             leak=route.leak or (f"the module's {kept}" if kept else None),
         )
         if learner.clip is not None:
-            route = replace(route, warnings=self._clipping_warnings(route, twin, batch))
+            route = replace(route, warnings=route.warnings + self._clipping_warnings(route, twin, batch))
         optimizer = learner._optimizer()
-        coupled = optimizer is not None and not is_elementwise(optimizer_for(optimizer, twin))
-        if kept or first_difference(untouched, loose_state(other)) or coupled or has_hooked_weights(twin):
+        if optimizer is not None and not is_elementwise(example := optimizer_for(optimizer, twin)):
+            route.goal.objective(twin, *batch).mean().backward()  # type: ignore[no-untyped-call]
+            return replace(route, closure=needs_closure(example))
+        if kept or first_difference(untouched, loose_state(other)) or has_hooked_weights(twin):
             return route
         if trial.unbatchable or not has_rows_first(batch, plan.batch_size):
             return route
@@ -178,7 +187,7 @@ class Survey:
         return vmap_agrees(route.goal, route.dropout, modules, [first, second])
 
     def _clipping_warnings(self, route: Route, module: nn.Module, batch: Batch) -> tuple[str, ...]:
-        if not has_rows_first(batch, len(batch[1])):
+        if not has_rows_first(batch, self.plan.batch_size):
             raise InputError(
                 "clip needs each example's own gradient, but the collated batch cannot be cut into examples. Make "
                 "collate return tensors with the rows along their first axis, or leave clip out."
@@ -189,8 +198,11 @@ class Survey:
     def _varied_rows(self, route: Route) -> list[int]:
         """Class weights show only in a batch of several classes."""
         rows = list(range(min(PROBED_ROWS, self.plan.n)))
-        if route.itemwise or (targets := route.reader.batch(self.sample)[1]).numel() != len(targets):
+        batches = map(route.reader.of_items, self._blocks(1)) if route.itemwise else [route.reader.batch(self.sample)]
+        parts = [targets for _, targets in batches]
+        if any(part.shape[1:].numel() != 1 for part in parts):
             return rows
+        targets = torch.cat([part.flatten() for part in parts])
         firsts = np.unique(targets.double().numpy(force=True), return_index=True)[1]
         return [*rows, *firsts[: 2 * PROBED_ROWS].tolist()]
 
@@ -206,6 +218,10 @@ class Survey:
             if not any(end.shape == alone.shape and (end - alone).norm() <= tolerance for end in ends):
                 return True
         return False
+
+    def _blocks(self, size: int = _ROWS_PER_BLOCK) -> Iterator[list[Any]]:
+        rows = range(min(self.plan.n, _SEARCHED_ROWS))
+        return (self._items(rows[start : start + size]) for start in rows[::size])
 
     def _items(self, rows: Sequence[int]) -> list[Any]:
         return [item_of(self.sample, row % self.plan.n) for row in rows]

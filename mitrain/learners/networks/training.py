@@ -32,7 +32,7 @@ from mitrain.learners.networks.modules import (
     untrained,
 )
 from mitrain.learners.networks.network import Network
-from mitrain.learners.networks.optimizers import moved_to, optimizer_for, takes_plain_steps
+from mitrain.learners.networks.optimizers import moved_to, optimizer_for, take_step, takes_plain_steps
 from mitrain.learners.networks.routes import route_for
 from mitrain.learners.networks.settings import Settings
 from mitrain.learners.networks.stacks import Gradients, Separate, Vmapped
@@ -184,7 +184,7 @@ class _Training:
             if self.learner.lr is not None:
                 for group in self.optimizer.param_groups:
                     group["lr"] = lr
-            self.optimizer.step(partial(self._fill_gradients, step, batch))
+            take_step(self.optimizer, partial(self._fill_gradients, step, batch), closure=self.route.closure)
 
     def _fill_gradients(self, step: int, batch: _Step) -> Any:
         decay, leaves = self.learner.weight_decay, self.stack.leaves
