@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from mitrain.errors import InputError
 from mitrain.tasks.learner import BatchedFit, Trained
-from mitrain.tasks.rows import is_torch, storable
+from mitrain.tasks.rows import is_torch, storable, take
 
 # The fit parameter by which a pairwise estimator learns which of the table's rows it got.
 POSITIONS = "mitrain_positions"
-_OTHER_THREADS = ("nthread", "num_threads")
+_OTHER_THREADS = ("nthread", "nthreads", "num_thread", "num_threads")
 _LINEAR_MODULES = ("sklearn.linear_model.", "sklearn.svm.", "sklearn.discriminant_analysis")
 
 
@@ -29,24 +29,25 @@ class Estimator:
         from sklearn import get_config
         from sklearn.base import clone
 
-        self.estimator = clone(estimator)
+        try:
+            self.estimator = clone(estimator)
+        except RuntimeError as error:
+            raise InputError(
+                f"{error}. Every run needs a clone. CatBoost allows one if its lists, such as cat_features, are given "
+                "as tuples. Otherwise build the model in a function fit(sample, rng)."
+            ) from error
         self._routing: bool = get_config()["enable_metadata_routing"]
         parameters = self.estimator.get_params(deep=True)
         self._seeded = sorted(name for name in parameters if name.split("__")[-1] == "random_state")
         self._fixed = [name for name in self._seeded if parameters[name] is not None]
-        # Runs are what goes in parallel; threads inside a run would compete with the other workers. A store knows the
-        # estimator with None in their place, but LightGBM and others read None as every core.
-        threads = [name for name in parameters if name.split("__")[-1] == "n_jobs"]
-        owners = {"": self.estimator} | {f"{name}__": part for name, part in parameters.items()}
-        foreign = {prefix: type(part).__module__.split(".")[0] for prefix, part in owners.items()}
-        self._settings: dict[str, Any] = {
-            name: 1 for name in threads if parameters[name] or foreign.get(name.removesuffix("n_jobs")) != "sklearn"
-        }
-        self._settings |= {name: 1 for name in parameters if name.split("__")[-1] in _OTHER_THREADS}
-        for prefix in (prefix for prefix, library in foreign.items() if library == "catboost"):
-            self._settings |= {f"{prefix}thread_count": 1, f"{prefix}allow_writing_files": False}
-        self.estimator.set_params(**dict.fromkeys([*(name for name in threads if parameters[name]), *self._fixed]))
-        self._trained_module = any(map(_holds_trained_module, (estimator, *estimator.get_params(deep=True).values())))
+        # A store knows the estimator without its threads and seeds. CatBoost cannot be cloned with a seed of None.
+        threads = [name for name in parameters if name.split("__")[-1] == "n_jobs" and parameters[name]]
+        owners = {name: parameters.get(name.rpartition("__")[0], self.estimator) for name in self._fixed}
+        seeds = {name: 0 if _is_from(owner, "catboost") else None for name, owner in owners.items()}
+        self.estimator.set_params(**dict.fromkeys(threads) | seeds)
+        self._one_thread: dict[str, Any] = dict.fromkeys(threads, 1)
+        self._trained_module = any(map(_holds_trained_module, _estimators(estimator)))
+        self._adjusted = any(_settings(part, ()) for part in _estimators(self.estimator))
 
     @property
     def pairwise(self) -> bool:
@@ -103,16 +104,20 @@ class Estimator:
                 f"The data has the fields {', '.join(map(str, sample))}, but a scikit-learn estimator takes (X, y)."
             )
         model = clone(self.estimator)
-        if settings := self._settings | {name: int(rng.integers(2**31)) for name in self._seeded}:
+        if settings := self._one_thread | {name: int(rng.integers(2**31)) for name in self._seeded}:
             model.set_params(**settings)
         inputs, *labels = sample if isinstance(sample, tuple) else (sample,)
+        for part in _estimators(model) if self._adjusted else ():
+            if settings := _settings(part, labels):
+                part.set_params(**settings)
         if (positions := params.pop(POSITIONS, None)) is not None:
             inputs = _columns(inputs, positions)
         with config_context(enable_metadata_routing=self._routing or (bool(params) and self.asks_for(*params))):
             try:
                 model.fit(inputs, *labels, **params)
-            except ValueError as error:
-                if "class" not in str(error) or not labels:
+            except Exception as error:
+                on_classes = isinstance(error, ValueError) and "class" in str(error)
+                if not labels or not (on_classes or "only one unique value" in str(error)):
                     raise
                 classes, codes = np.unique(storable(labels[0]), return_inverse=True)
                 # Many classifiers refuse a sample that happens to hold one class, which has one sensible prediction.
@@ -121,7 +126,7 @@ class Estimator:
                     return Trained(DummyClassifier().fit(inputs, *labels), leak=leak)
                 if "Invalid classes" not in str(error):
                     raise
-                model = _Renumbered(model.fit(inputs, codes, **params), classes)
+                model = _Renumbered(model.fit(inputs, codes, **_renumbered(params, classes)), classes)
         if positions is not None:
             from sklearn.pipeline import make_pipeline
             from sklearn.preprocessing import FunctionTransformer
@@ -150,13 +155,56 @@ class _Renumbered:
         return self.model.predict_proba(inputs)
 
 
+def _renumbered(params: dict[str, Any], classes: NDArray[Any]) -> dict[str, Any]:
+    """Rows for early stopping need the sample's numbering too, in which a class that it lacks has no number."""
+
+    def coded(inputs: Any, labels: Any) -> tuple[Any, Any]:
+        kept = np.flatnonzero(np.isin(labels := storable(labels), classes))
+        return take(inputs, kept), np.searchsorted(classes, labels[kept])
+
+    sets = {name: value for name, value in params.items() if name.endswith("eval_set") and value}
+    return params | {name: [coded(*pair) for pair in value] for name, value in sets.items()}
+
+
+def _estimators(value: Any) -> Iterator[Any]:
+    """An estimator and all those in it that a run may train. `get_params` leaves out the candidates of a search."""
+    if isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _estimators(part)
+    elif hasattr(type(value), "get_params") and hasattr(value, "fit") and type(value).__name__ != "FrozenEstimator":
+        yield value
+        yield from _estimators(value.get_params(deep=False))
+
+
+def _is_from(part: Any, library: str) -> bool:
+    return any(kind.__module__.split(".")[0] == library for kind in type(part).__mro__)
+
+
+def _settings(part: Any, labels: Iterable[Any]) -> dict[str, Any]:
+    """Runs are what goes in parallel, so each gets one thread. LightGBM and others read None as every core."""
+    own = part.get_params(deep=False)
+    settings: dict[str, Any] = {name: 1 for name in _OTHER_THREADS if name in own}
+    if "n_jobs" in own and (own["n_jobs"] or not type(part).__module__.startswith("sklearn.")):
+        settings["n_jobs"] = 1
+    if _is_from(part, "catboost"):
+        settings |= {"thread_count": 1, "allow_writing_files": False}
+    # Left with two classes, XGBoost's softprob fails or predicts a matrix. Its softmax trains the same trees.
+    multiclass = _is_from(part, "xgboost") and str(own.get("objective")).startswith("multi:")
+    if multiclass and any(len(np.unique(storable(each))) <= 2 for each in labels):
+        settings |= {"objective": "multi:softmax", "num_class": 2}
+    return settings
+
+
 def _columns(matrix: Any, positions: NDArray[np.int64]) -> Any:
     return (matrix.to_numpy() if hasattr(matrix, "iloc") else matrix)[:, positions]
 
 
 def _holds_trained_module(part: Any) -> bool:
     """skorch trains a module instance in place, and a clone copies it with its weights."""
-    return getattr(part, "initialized_", None) is True and is_torch(getattr(part, "module", None), "nn", "Module")
+    if getattr(part, "initialized_", None) is not True:
+        return False
+    given = [value for name, value in part.get_params(deep=False).items() if name.split("__")[0] == "module"]
+    return any(is_torch(value, "nn", "Module") for value in given)
 
 
 def predicts_from_coefficients(model: Any) -> bool:

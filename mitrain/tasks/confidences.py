@@ -75,7 +75,7 @@ class ClassScores:
     def predictions(self, predict: Any, inputs: Any) -> NDArray[Any]:
         """What `predict` returns. It is called only on the rows that the table does not settle."""
         if self.decisive_lead is None:
-            return storable(predict(inputs))
+            return np.asanyarray(given) if np.ma.is_masked(given := predict(inputs)) else storable(given)
         best = self.table.argmax(axis=1)
         found: NDArray[Any] = self.classes[best]
         if self.decisive_lead:

@@ -14,6 +14,7 @@ from mitrain.tasks.adapters import POSITIONS, Estimator, describe
 from mitrain.tasks.learner import BatchedFit
 from mitrain.tasks.rows import indexable, row_count, storable, take
 from mitrain.tasks.sources import Examples, Source, Table
+from mitrain.tasks.unusable import refuse_masked
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class FitParams:
             params = {"groups": storable(groups), **params}
         if params and isinstance(fit, BatchedFit):
             raise InputError(f"{describe(fit)} takes no fit_params. Put what it needs into the data.")
+        if isinstance(fit, Estimator):
+            refuse_masked(params, "fit_params")
         rows = source.n_rows if isinstance(source, Table) else None
         if isinstance(fit, Estimator) and fit.pairwise:
             matrix = source.data[0] if isinstance(source, Table) and isinstance(source.data, tuple) else None
@@ -60,4 +63,5 @@ def keywords(fit_params: Any) -> Mapping[str, Any]:
 
 
 def _has_rows(value: Any) -> bool:
-    return isinstance(value, list) or len(getattr(value, "shape", ())) > 0
+    """CatBoost's Pool has a shape, but no rows to pick."""
+    return isinstance(value, list) or (len(getattr(value, "shape", ())) > 0 and hasattr(value, "__getitem__"))

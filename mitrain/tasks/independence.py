@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import pickle
 import zlib
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -67,6 +69,34 @@ def ordered_rows(table: Table) -> tuple[str, ...]:
         "the gap on new data. Pass groups= with a name for each subject or long stretch of time. If the rows are "
         "independent and were only sorted, ignore this.",
     )
+
+
+def holds_rows(value: Any, inputs: Any) -> bool:
+    """Whether more of its rows are among `inputs` than fresh draws would be, to judge by how often those repeat."""
+    with suppress(Exception):
+        value = value.get_features() if type(value).__name__ == "Pool" else value  # CatBoost's
+        if not (hasattr(value, "shape") or isinstance(value, list)) or _row_shape(value) != _row_shape(inputs):
+            return False
+        theirs, ours = _row_hashes(value), _row_hashes(inputs)
+        counts = Counter(ours)
+        chance = sum(count for count in counts.values() if count > 1) / len(ours)
+        variance = max(chance, 1 / len(ours)) * (1 - chance) * (1 / len(theirs) + 2 / len(ours))
+        share = sum(row in counts for row in theirs) / len(theirs)
+        return theirs == ours or share > chance + _STANDARD_ERRORS * math.sqrt(variance)
+    return False
+
+
+def _row_shape(part: Any) -> tuple[int, ...]:
+    return np.shape(part[0]) if isinstance(part, list) else tuple(part.shape[1:])
+
+
+def _row_hashes(part: Any) -> list[int]:
+    """Numbers are compared in single precision, in which boosters and networks take them."""
+    if not _row_shape(part) and isinstance(next(iter(part)), str):
+        return [hash(str(text)) for text in part]
+    with suppress(TypeError, ValueError):
+        part = (part if sparse.issparse(part) else as_array(part)).astype(np.float32)
+    return [hash(row) for row in _spelled_rows(part)]
 
 
 def _row_codes(data: Any) -> tuple[NDArray[np.intp], float]:

@@ -16,6 +16,7 @@ from mitrain.tasks import named_losses
 from mitrain.tasks.outputs import Output
 from mitrain.tasks.rows import as_array, row_count
 from mitrain.tasks.sources import Examples, Table
+from mitrain.tasks.unusable import refuse_masked
 
 _DEFAULT_LOG_CLIP = math.log(1000)
 # The losses whose scores are residuals. Those of any other are high where the model is right.
@@ -145,7 +146,7 @@ class Scorer:
         self.clip = self.facts.range if self.facts.clipped else None
         self.baseline = self._baseline(table) if isinstance(kind, str) and not table.lazy else None
         self.labels = None
-        if loss.name_or_function == "zero_one":
+        if loss.name_or_function in ("zero_one", "brier", "log"):
             self.labels = named_losses.Labels(table.pair[1], complete=whole_population and not table.lazy)
 
     def __call__(self, output: Output, sample: Any, with_scores: bool = False) -> Scores:
@@ -156,7 +157,8 @@ class Scorer:
             )
         else:
             rows = row_count(sample)
-            losses = as_array(kind(output.trained.hypothesis, sample))
+            refuse_masked(losses := kind(output.trained.hypothesis, sample), "losses")
+            losses = as_array(losses)
             if losses.shape not in ((rows,), (rows, 1)) or losses.dtype.kind not in "biuf":
                 raise InputError(
                     f"The loss returned shape {losses.shape} and type {losses.dtype} for {rows} rows. It must return "

@@ -17,6 +17,7 @@ from mitrain.tasks.confidences import ClassScores
 from mitrain.tasks.outputs import Output, finite
 from mitrain.tasks.rows import as_array, labelled, storable
 from mitrain.tasks.sources import Table
+from mitrain.tasks.unusable import refuse_masked
 
 NAMES = ("zero_one", "balanced_zero_one", "squared", "absolute", "brier", "log", "next_token")
 _ALIASES = {"0_1": "zero_one", "log_loss": "log", "squared_error": "squared", "absolute_error": "absolute"}
@@ -112,11 +113,11 @@ class Labels:
         missed = np.count_nonzero(counts == 1) / counts.sum() if len(counts) > 1 else 1.0
         self.tolerated = 0.0 if complete else missed + _STRAY_SHARE
 
-    def check(self, mistakes: NDArray[Any], predictions: int) -> None:
+    def check(self, mistakes: NDArray[Any], predictions: int, how: str = "predict returned") -> None:
         strays = mistakes[self.known[np.searchsorted(self.known, mistakes) % len(self.known)] != mistakes]
         if len(strays) > self.tolerated * predictions:
             warnings.warn(
-                f"predict returned {np.sort(strays)[0]!s}, which is none of the labels "
+                f"{how} {np.sort(strays)[0]!s}, which is none of the labels "
                 f"({listed(self.known[:4].tolist())}), and so counts as an error. Make it return labels.",
                 stacklevel=1,
             )
@@ -151,6 +152,10 @@ def score(
     table: ClassScores | None
     if name in ("brier", "log"):
         table = _probabilities(output, sample[0], labels[:, 0])
+        if known is not None:
+            known.check(
+                table.classes.take(table.table.argmax(axis=1), mode="clip"), len(labels), "predict_proba favoured"
+            )
         of_label = (table.table * (labels == table.classes)).sum(axis=1)
         found = Scored(_probability_loss(name, of_label, (table.table**2).sum(axis=1)))
     else:
@@ -239,7 +244,9 @@ def _predictions(output: Output, inputs: Any, labels: NDArray[Any], table: Class
             f"The learner returned a {type(output.trained.hypothesis).__name__}, which has no predict method. Return "
             "mitrain.Trained(hypothesis, predict=...), or pass a function loss(hypothesis, sample)."
         )
-    predictions = table.predictions(output.predict, inputs) if table else storable(output.predict(inputs))
+    given = table.predictions(output.predict, inputs) if table else output.predict(inputs)
+    refuse_masked(given, "predictions")
+    predictions = storable(given)
     if predictions.shape[:1] != labels.shape[:1] or predictions.size != labels.size:
         raise InputError(
             f"predict returned shape {predictions.shape} for {len(labels)} rows with {labels.shape[1]} label each. "

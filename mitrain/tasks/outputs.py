@@ -15,6 +15,7 @@ from mitrain.errors import InputError
 from mitrain.estimate import Floats
 from mitrain.tasks.learner import Trained
 from mitrain.tasks.rows import as_array, is_torch
+from mitrain.tasks.unusable import refuse_masked
 
 
 class DivergenceError(ArithmeticError):
@@ -35,6 +36,7 @@ class Output:
             raise InputError("The learner returned None. It must return its model, its parameters or a Trained.")
         trained = result if isinstance(result, Trained) else Trained(result)
         stated = trained.hypothesis if trained.weights is None else trained.weights
+        refuse_masked(stated, "learner's parameters")
         weights = flat_numbers(stated)
         if weights is None and trained.weights is not None:
             raise InputError(f"Trained got weights of type {type(stated).__name__}. They must be numbers or arrays.")

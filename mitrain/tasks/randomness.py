@@ -19,13 +19,15 @@ _TURN = threading.RLock()
 
 @contextmanager
 def own_globals() -> Iterator[None]:
-    """Restore the global generators of Python, numpy and a loaded torch afterwards."""
+    """Restore the global generators of Python, numpy, and a loaded torch or numba afterwards."""
     with _TURN, ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         if torch := sys.modules.get("torch"):
             devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
             stack.enter_context(torch.random.fork_rng(devices=devices))
+        for helper, state in _numba_generators():
+            stack.callback(helper.rnd_set_state, state, helper.rnd_get_state(state))
         yield
 
 
@@ -37,6 +39,15 @@ def seed_globals(seed: int) -> None:
         torch.default_generator.manual_seed(seed ^ 0x5BD1E995)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
+    for place, (helper, state) in enumerate(_numba_generators()):
+        helper.rnd_seed(state, seed ^ (0x1B873593 + place))
+
+
+def _numba_generators() -> list[tuple[Any, int]]:
+    """Compiled code has its own `numpy.random` and `random`. The public way to seed them would need a compilation."""
+    helper = sys.modules.get("numba._helperlib")
+    getters = [getattr(helper, f"rnd_get_{name}_state_ptr", None) for name in ("np", "py")]
+    return [(helper, getter()) for getter in getters if getter]
 
 
 def unseeded_libraries() -> tuple[bool, bool]:
