@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from mitrain.designs.design import Outcome, Run
 from mitrain.errors import InputError, MitrainError, RunError, StoreError
+from mitrain.reruns.memory import free, most_workers
 from mitrain.reruns.workers import Settings, end_with, pickled
 
 # Long enough to hide a task's overhead, short enough that a crash loses little.
@@ -88,6 +89,7 @@ class Executor:
         self.runs_per_batch: int | None = None
         self.one_process = False
         self._done: set[Run] = set()
+        self._spare: int | None = None
 
     def pilot(self, runs: Sequence[Run]) -> None:
         """Do the first few runs alone. They show errors early, and how long a run takes."""
@@ -102,7 +104,13 @@ class Executor:
             if time.perf_counter() - began > 2:
                 break
 
-    def finish(self, runs: Sequence[Run]) -> None:
+    def stay_here(self, reason: str) -> None:
+        if self.n_jobs not in (None, 1):
+            warnings.warn(f"The audit goes on without workers, since {reason}.", stacklevel=1)
+        self.n_jobs = 1
+
+    def finish(self, runs: Sequence[Run], spare: int | None = None) -> None:
+        self._spare = spare
         size = self.runs_per_batch or max(1, int(_TASK_SECONDS / self.seconds_per_task))
         n_jobs = self.n_jobs
         if n_jobs is None:
@@ -127,8 +135,8 @@ class Executor:
         packed = self._packed() if workers and self._on_cluster is None else None
         if self.cluster is not None:
             results = self._from_cluster(packed, tasks)
-        elif packed is not None:
-            results = self._from_workers(packed, wanted)
+        elif packed is not None and (count := self._affordable(packed.nbytes)) > 1:
+            results = self._from_workers(packed, wanted, count)
         else:
             results = (_Result({}, self.job(task, self.receive)) for task in wanted)
         with closing(results):
@@ -147,7 +155,8 @@ class Executor:
     def _packed(self) -> NDArray[np.uint8] | None:
         """The job as one array, which joblib memory-maps instead of copying it into every task."""
         try:
-            return np.frombuffer(pickled((self.job, Settings.here(local=self.cluster is None))), dtype=np.uint8)
+            job = self.job, Settings.here(local=self.cluster is None)
+            return np.frombuffer(pickled(job, may_import=self.n_jobs is not None), dtype=np.uint8)
         except Exception as error:
             if self.n_jobs is None:
                 return None
@@ -156,12 +165,20 @@ class Executor:
                 "the function that uses them, or pass n_jobs=1."
             ) from error
 
-    def _from_workers(self, packed: NDArray[np.uint8], tasks: Iterator[Sequence[Run]]) -> Generator[_Result]:
-        backend, _ = get_active_backend()
+    def _affordable(self, job_bytes: int) -> int:
+        """The number of workers, which only memory keeps below what was asked for."""
+        wanted: int = effective_n_jobs(self.n_jobs or -1)
+        most = most_workers(free() if self._spare is None else self._spare, job_bytes) if _is_local() else wanted
+        if most < wanted and self.n_jobs is not None:
+            warnings.warn(f"Free memory allows only {most} of the {wanted} workers.", stacklevel=1)
+        return min(most, wanted)
+
+    def _from_workers(
+        self, packed: NDArray[np.uint8], tasks: Iterator[Sequence[Run]], count: int
+    ) -> Generator[_Result]:
         # joblib's multiprocessing backend cannot hand results over as they come, so loky stands in for it.
-        ours = type(backend).__name__ in ("LokyBackend", "MultiprocessingBackend")
-        options = {"backend": "loky", "initializer": end_with, "initargs": (os.getpid(),)} if ours else {}
-        parallel = Parallel(n_jobs=self.n_jobs or -1, batch_size=1, return_as="generator_unordered", **options)
+        options = {"backend": "loky", "initializer": end_with, "initargs": (os.getpid(),)} if _is_local() else {}
+        parallel = Parallel(n_jobs=count, batch_size=1, return_as="generator_unordered", **options)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*adjusting the input task iterator")
@@ -197,6 +214,10 @@ class Executor:
             raise RunError(_WORKER_DIED) from error
         finally:
             client.cancel(list(places))
+
+
+def _is_local() -> bool:
+    return type(get_active_backend()[0]).__name__ in ("LokyBackend", "MultiprocessingBackend")
 
 
 def check_n_jobs(n_jobs: Any) -> None:

@@ -51,8 +51,16 @@ def flattened(described: Mapping[str, Any]) -> Identity:
 def reachable(value: Any, path: str = "") -> dict[str, Any]:
     """The objects that a description of this value meets, by their paths."""
     seen: dict[int, tuple[str, Any]] = {}
-    with suppress(Exception):  # What resists description ends the search, and not the audit.
-        deque(_walk(path, value, seen), maxlen=0)
+
+    def visit(path: str, value: Any, depth: int) -> None:
+        if id(value) in seen or isinstance(value, numbers.Number | str | bytes) or depth > _MOST_DEPTH:
+            return
+        seen[id(value)] = path, value
+        with suppress(Exception):  # What resists description is passed over, and does not end the audit.
+            for name, part in ({} if hasattr(type(value), "__array__") else _opened(value)[1]).items():
+                visit(f"{path}.{name}", part, depth + 1)
+
+    visit(path, value, 0)
     return dict(seen.values())
 
 

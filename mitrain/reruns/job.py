@@ -6,7 +6,9 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import chain
 from typing import Any
 
@@ -41,6 +43,8 @@ class Job:
     params: FitParams = field(default_factory=FitParams)
     trainings: int = 0
     """Those begun in this process, the ones that were thrown away included."""
+    preloads_torch: bool = False
+    """A run that loads torch is trained again, which a budget cannot pay for in every worker."""
     _pool: tuple[tuple[str, int], Examples] | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,6 +53,9 @@ class Job:
     def __call__(self, runs: Sequence[Run], receive: Receiver) -> Failure | None:
         batched = isinstance(self.fit, BatchedFit)
         batches = deque([list(runs)] if batched else [[run] for run in runs])
+        if self.preloads_torch:
+            with suppress(ImportError):
+                import_module("torch")
         unseeded = unseeded_libraries()
         with own_globals(), one_thread():
             while batches:

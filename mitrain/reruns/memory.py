@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -18,20 +19,30 @@ _WORKING_BYTES = {"test_losses": 20, "weights": 20, "updates": 20}
 _WORKING_BYTES_PER_PAIRED_LOSS, _WORKING_BYTES_PER_LOSS = 66, 18
 # The estimators on W also hold several matrices of runs × directions.
 _WORKING_BYTES_PER_DIRECTION = 140
+# What a worker takes once it has loaded numpy, scipy and scikit-learn.
+_BYTES_PER_WORKER = 170_000_000
 # A container's limit, its use, and the file that says how much of that is cache, in both versions of Linux's cgroups.
 CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
     ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def check_memory(layout: Layout, outcomes: Mapping[Run, Outcome]) -> None:
+def check_memory(layout: Layout, outcomes: Mapping[Run, Outcome]) -> int:
+    """Returns the bytes that are left to spare."""
     held = sum(array.nbytes for outcome in outcomes.values() for arrays in outcome for array in arrays.values())
     if (peak := needed(layout, outcomes)) > (room := free() + held):
         raise InputError(
             f"Recording and analysing these {layout.count:,} runs needs about {peak / 1e9:,.3g} GB of memory, and "
             f"{room / 1e9:,.3g} GB is free. Lower n, the number of runs, the checkpoints or the records."
         )
+    return room - peak
+
+
+def most_workers(spare: int, job_bytes: int) -> int:
+    """Each worker unpacks the job, which is also held once for sending and once in shared memory."""
+    return max(1, (spare - 2 * job_bytes) // (_BYTES_PER_WORKER + job_bytes))
 
 
 def needed(layout: Layout, outcomes: Mapping[Run, Outcome]) -> int:
@@ -56,12 +67,18 @@ def needed(layout: Layout, outcomes: Mapping[Run, Outcome]) -> int:
 
 
 def free() -> int:
-    """What the machine has available, or a container's limit leaves."""
+    """What the machine has available, or the limit of a container or a scheduler's job leaves."""
     rooms = [int(psutil.virtual_memory().available)]
-    for folder, limit, used, cache in CGROUPS:
+    own = {Path()}
+    with suppress(OSError, ValueError):
+        for _, controllers, path in (line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines()):
+            if controllers in ("", "memory"):
+                inner = Path(path.lstrip("/"))
+                own |= {inner, *inner.parents}
+    for (root, limit, used, cache), group in product(CGROUPS, own):
         # The files are absent outside Linux, and the limit reads "max" where there is none.
         with suppress(OSError, ValueError, KeyError):
-            most, taken, counts = (Path(folder, name).read_text() for name in (limit, used, "memory.stat"))
+            most, taken, counts = (Path(root, group, name).read_text() for name in (limit, used, "memory.stat"))
             rooms.append(int(most) - int(taken) + int(dict(map(str.split, counts.splitlines()))[cache]))
     return min(rooms)
 

@@ -16,7 +16,7 @@ from mitrain.designs.layout import Layout
 from mitrain.errors import InputError
 from mitrain.reruns.collecting import Header, collect
 from mitrain.reruns.execution import check_n_jobs
-from mitrain.reruns.fitted import not_retrained
+from mitrain.reruns.fitted import seen_before
 from mitrain.reruns.job import Job
 from mitrain.reruns.memory import check_memory
 from mitrain.reruns.progress import progress
@@ -83,6 +83,7 @@ def rerun(
         check_fresh_draws(source, table)
     refuse_masked(groups, "groups")
     scorer = Scorer(_checked_loss(loss, fit, table), table, whole_population=is_table)
+    params = FitParams.checked(keywords(fit_params), fit, source, groups)
     setup = Setup(
         learner=describe(fit),
         data=str(source),
@@ -97,7 +98,7 @@ def rerun(
         notes=(*getattr(fit, "notes", ()), *table.reading.notes),
         warnings=(
             *getattr(fit, "warnings", ()),
-            *not_retrained(fit),
+            *seen_before(fit, params.fixed, source),
             *table.warnings(fit),
             *doubts(table, given=is_table and not getattr(fit, "warns_of_copies", False)),
         ),
@@ -105,8 +106,7 @@ def rerun(
     )
     header = Header.of(setup, table) if is_table else Header(setup)
     smoother = Smoother(scorer, table, setup.facts, on=smoothing)
-    job = Job(fit, source, Recorder(scorer, statistic, functions, table.rows_at_once(fit), smoother), layout)
-    job.params = FitParams.checked(keywords(fit_params), fit, source, groups)
+    job = Job(fit, source, Recorder(scorer, statistic, functions, table.rows_at_once(fit), smoother), layout, params)
     with nullcontext() if store is None else writing(store, header, layout, job.identity()) as opened:
         return _complete(job, header, opened, n_jobs, budget, laid_out)
 
@@ -130,18 +130,19 @@ def _complete(
     with progress() as show:
         session = Session(job, store, n_jobs, lambda done: show(done, len(order)))
         outcomes, pending = session.outcomes, session.pending(order)
-        before, after = session.pilot(pending)
+        before, after = session.pilot(pending, None if isinstance(job.source, Table) else job.source.function)
         check_fresh_start(job, before, after, {run: outcomes[run] for run in pending[:1]})
         piloted = outcomes.keys() & set(pending)
         if budget is not None and job.trainings > len(piloted):
             layout = _shrunk(laid_out, budget, job.trainings - len(piloted), piloted).in_format(layout.format)
         layout = layout.settled(outcomes)
         order = layout.in_training_order()
-        check_memory(layout, outcomes)
+        spare = check_memory(layout, outcomes)
         check_enumerable(layout, outcomes)
         if store:
             store.expect(layout)
-        session.finish(order)
+        job.preloads_torch = budget is not None and "torch" in sys.modules
+        session.finish(order, spare)
     check_enumerable(layout, outcomes)
     runs = collect(header, layout, outcomes)
     # The session is in a cycle with its executor, so the loose arrays would otherwise last through the analysis.
@@ -182,7 +183,7 @@ def _checked_loss(loss: Any, fit: Any, table: Table) -> Loss:
     targets = table.pair[1] if isinstance(table.pair, tuple) and len(table.pair) > 1 else table.pair
     if not callable(getattr(loss, "name_or_function", loss)):
         refuse_masked(targets, "targets")
-    if isinstance(getattr(fit, "learner", fit), Estimator):
+    if isinstance(getattr(fit, "learner", fit), Estimator) or getattr(fit, "takes_datasets", False):
         refuse_masked(table.pair, "data")
     chosen = _chosen_loss(loss, fit, table)
     if chosen.name_or_function in ("squared", "absolute") and not isinstance(targets, tuple | Mapping):

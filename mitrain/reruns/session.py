@@ -8,7 +8,7 @@ from contextlib import suppress
 from mitrain.designs.design import Outcome, Run
 from mitrain.reruns.execution import Executor, Work
 from mitrain.reruns.fingerprint import Identity, flattened
-from mitrain.reruns.fitted import model_states
+from mitrain.reruns.fitted import generator_states, model_states
 from mitrain.reruns.store import Store
 
 
@@ -25,19 +25,24 @@ class Session:
         self.outcomes |= self._store.read(wanted) if self._store else {}
         return [run for run in wanted if run not in self.outcomes]
 
-    def pilot(self, runs: Sequence[Run]) -> tuple[Identity, Identity]:
+    def pilot(self, runs: Sequence[Run], sampling: object = None) -> tuple[Identity, Identity]:
         """Train the first few of these, and return what users' code could reach before and after."""
-        before = self._state()
+        drawing = self._job.code() | {"data": sampling}
+        before, generators = self._state(), generator_states(drawing)
         try:
             self._executor.pilot(self.pending(runs))
         finally:
             after = self._state()
             if self._store:
                 self._store.forget_volatile(before, after)
+        for path, state in generator_states(drawing).items():
+            if generators.get(path, state) != state:
+                self._executor.stay_here(f"each would repeat the draws of {path}. Draw from the rng of the run")
         return before, after
 
-    def finish(self, runs: Sequence[Run]) -> None:
-        self._executor.finish(self.pending(runs))
+    def finish(self, runs: Sequence[Run], spare: int | None = None) -> None:
+        """`spare` is the memory that workers may take; by default all that is free."""
+        self._executor.finish(self.pending(runs), spare)
 
     def _receive(self, run: Run, outcome: Outcome) -> None:
         if self._store:

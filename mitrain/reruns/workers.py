@@ -7,13 +7,15 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 import numpy as np
@@ -30,6 +32,10 @@ _TORCH_SETTINGS = {
     ("are_deterministic_algorithms_enabled", "use_deterministic_algorithms"): "False",
     ("is_grad_enabled", "set_grad_enabled"): "True",
 }
+# Every run seeds these, and a copy would escape that. Bound methods and scipy's distributions refer to them.
+_GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand")
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_CACHED = type(lru_cache(abs))
 
 
 @dataclass(frozen=True)
@@ -103,8 +109,16 @@ def end_with(parent: int) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    generators: ClassVar = {id(resolve_name(name)): name for name in _GLOBAL_GENERATORS}
+
     def reducer_override(self, value: Any) -> Any:
-        """A ufunc may not know its module. Pickle takes the first that holds it, which can be the user's script."""
+        if name := self.generators.get(id(value)):
+            return resolve_name, (name,)
+        if type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
+        if isinstance(value, _CACHED) and not is_library(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        # A ufunc may not know its module. Pickle takes the first that holds it, which can be the user's script.
         if isinstance(value, np.ufunc):
             own = value.__name__
             for name, module in list(sys.modules.items()):
@@ -113,7 +127,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def pickled(value: Any) -> bytes:
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
+def pickled(value: Any, *, may_import: bool) -> bytes:
     """Users' own modules travel along: a worker may lack them, or hold a version from before an edit."""
 
     def dumped() -> bytes:
@@ -128,10 +146,19 @@ def pickled(value: Any) -> bytes:
         if type(module) is ModuleType and vars(module).get("__name__") == name and name not in registered
         if str(vars(module).get("__file__")).endswith(".py") and not is_library(module)
     ]
-    # A module with state that cannot travel, such as a lock, is left for the workers to import.
-    with suppress(Exception), ExitStack() as stack:
-        for module in own:
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return dumped()
-    return dumped()
+    try:
+        with ExitStack() as stack:
+            for module in own:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+            return dumped()
+    except Exception as error:
+        if not may_import:
+            raise
+        by_name = dumped()
+        warnings.warn(
+            f"Your own modules cannot be sent to workers ({error}), so these import them. Whatever you have changed in "
+            "them since their import is lost there; if that matters, pass n_jobs=1.",
+            stacklevel=1,
+        )
+        return by_name

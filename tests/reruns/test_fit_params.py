@@ -1,6 +1,8 @@
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn
+from scipy import sparse
 from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, GroupKFold
@@ -51,6 +53,33 @@ def test_groups_reach_an_inner_splitter(nested):
     assert runs.leave_out.count == 4
 
 
+FRAME = pd.DataFrame({"amount": X[:, 0], "kind": pd.Categorical(GROUPS.astype(str)).rename_categories("k{}".format)})
+BITS, TEXTS = RNG.integers(2, size=(160, 6)), [f"text {row}" for row in range(80)]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "watched", "warned"),
+    [
+        (X, X, True),
+        (X, X[50:53].astype("float32"), True),
+        (X, X[:10].tolist(), True),
+        (X, X + 1, False),
+        (FRAME, FRAME.iloc[::5], True),
+        (sparse.csr_array(X), sparse.csc_array(X[:10]), True),
+        (TEXTS[:60], pd.Series(TEXTS[50:60]), True),
+        (TEXTS[:60], TEXTS[60:], False),
+        (BITS[:60], BITS[60:], False),
+        (BITS[:60, :2], BITS[:60, :2], True),
+    ],
+)
+def test_rows_of_the_table_that_every_run_gets_are_warned_of(inputs, watched, warned):
+    def fit(sample, rng, eval_set):
+        return DummyRegressor().fit(*sample)
+
+    runs = mitrain.rerun(fit, (inputs, Y), budget=8, fit_params={"eval_set": [(watched, None)]})
+    assert any("fit_params.eval_set.0.0 holds rows" in text for text in runs.setup.warnings) == warned
+
+
 def test_a_store_belongs_to_its_weights(tmp_path):
     mitrain.rerun(Ridge(), (X, Y), budget=8, store=tmp_path, fit_params={"sample_weight": WEIGHTS})
     for other in (None, {"sample_weight": WEIGHTS[::-1]}):
@@ -63,6 +92,7 @@ def test_a_store_belongs_to_its_weights(tmp_path):
     [
         (Ridge(), {"sample_weight": WEIGHTS[:-1]}, "59 values"),
         (lambda sample, rng: 0.0, {"sample_weight": WEIGHTS}, "sample_weight"),
+        (Ridge(), {"sample_weight": np.ma.masked_less(WEIGHTS, 0.5)}, "masked values"),
         (Ridge(), [WEIGHTS], "Pass a dict"),
     ],
 )

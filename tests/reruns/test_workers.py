@@ -1,6 +1,9 @@
 """Workers give what one process gives, and leave nothing behind."""
 
+import functools
+import importlib
 import os
+import random
 import subprocess
 import sys
 import time
@@ -9,10 +12,12 @@ import joblib
 import numpy as np
 import psutil
 import pytest
+import scipy.stats
 import sklearn
 
 import mitrain
 from mitrain.reruns import execution
+from mitrain.reruns.workers import pickled
 
 TABLE = np.linspace(0, 1, 20)
 FEW = {"n": 5, "loss": "squared", "n_supersamples": 0, "n_resamples": 8}
@@ -24,7 +29,7 @@ from scipy.special import expit
 
 def fit(sample, rng):
     if os.getpid() != MAIN:
-        print(os.getpid(), flush=True)
+        os.write(1, f"{os.getpid()}{os.linesep}".encode())
         time.sleep(60)
     return expit(sample.mean())
 
@@ -93,6 +98,73 @@ def test_a_scripts_ufunc_reaches_workers_that_end_with_it(tmp_path):
         time.sleep(0.1)
     worker.kill()
     pytest.fail("The worker outlived its parent.")
+
+
+@pytest.mark.parametrize("draw", [np.random.normal, random.random, scipy.stats.norm.rvs, scipy.stats.expon(2).rvs])
+def test_a_global_generator_is_seeded_in_workers_under_any_name(draw):
+    np.testing.assert_array_equal(*(weights(lambda sample, rng: draw(), n_jobs=count) for count in (1, 2)))
+
+
+def test_compiled_code_draws_by_the_seed_of_the_run():
+    import numba
+
+    draw = numba.njit(lambda: np.random.random() - random.random())  # noqa: NPY002
+    first, again = (weights(lambda sample, rng: draw(), n_jobs=count) for count in (1, 2))
+    np.testing.assert_array_equal(first, again)
+    assert len(np.unique(first)) == len(first)
+
+
+def test_workers_do_not_repeat_the_draws_of_a_learners_own_generator():
+    def learner():
+        own = np.random.default_rng(0)
+        return lambda sample, rng: own.normal()
+
+    with pytest.warns(UserWarning, match="repeat the draws of learner.own"):
+        np.testing.assert_array_equal(weights(learner(), n_jobs=2), weights(learner(), n_jobs=1))
+    own = np.random.default_rng(0)
+    with pytest.warns(UserWarning, match="repeat the draws of data.own"):
+        mitrain.rerun(lambda sample, rng: sample.mean(), lambda size, rng: own.normal(size=size), **FEW, n_jobs=2)
+
+
+def test_a_cached_function_reaches_workers():
+    @functools.cache
+    def factorial(k):
+        return k * factorial(k - 1) if k else 1
+
+    assert (weights(lambda sample, rng: factorial(4), n_jobs=2) == 24).all()
+
+
+@pytest.mark.parametrize(("state", "travels"), [("threading.Lock()", True), ("threading.local()", False)])
+def test_a_setting_changed_in_a_users_module_is_not_lost_silently(tmp_path, monkeypatch, state, travels):
+    (tmp_path / "tuned.py").write_text(f"import threading\nS, W = {state}, 1\ndef fit(sample, rng): return S and W")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "tuned", None)
+    del sys.modules["tuned"]
+    tuned = importlib.import_module("tuned")
+    tuned.W = 3
+    if travels:
+        assert (weights(tuned.fit, n_jobs=2) == 3).all()
+        return
+    with pytest.warns(UserWarning, match="changed in them"):
+        pickled(tuned.fit, may_import=True)
+    monkeypatch.setattr(execution, "_WORTH_WORKERS_SECONDS", 0)
+    monkeypatch.setattr(execution, "_TASK_SECONDS", 0)
+    assert (weights(tuned.fit) == 3).all()
+
+
+@pytest.mark.slow
+def test_workers_keep_to_the_budget_of_a_learner_that_imports_torch(tmp_path):
+    script = """
+import mitrain, numpy as np
+def fit(sample, rng):
+    import torch
+    with open("calls", "a") as calls:
+        calls.write(".")
+    return torch.rand(1).item()
+mitrain.rerun(fit, np.arange(20.0), loss="squared", budget=20, n_jobs=2)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert len((tmp_path / "calls").read_text()) <= 20
 
 
 def test_a_learner_that_exits_is_a_failed_run():
