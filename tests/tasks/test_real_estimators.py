@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
+from sklearn.base import clone
 from sklearn.decomposition import KernelPCA
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
@@ -36,6 +37,8 @@ def on_features(function):
         (on_features(lambda rows: TREE.predict_proba(rows)), True),
         (on_features(partial(DecisionTreeClassifier.predict_proba, TREE)), True),
         (GridSearchCV(Pipeline([("model", SVC())]), {"model": [FrozenEstimator(TREE)]}, cv=2), True),
+        (lambda sample, rng: TREE.predict, True),
+        (lambda sample, rng: clone(TREE).fit(*sample), False),
         (on_features(np.tanh), False),
         (make_pipeline(StandardScaler(), LogisticRegression()).fit(X, COINS), False),
     ],
@@ -63,6 +66,38 @@ def test_an_estimator_trains_on_one_thread(threads):
     record = {"threads": lambda model, sample: np.full(len(sample[1]), model.n_jobs)}
     runs = rerun(RandomForestClassifier(2, n_jobs=threads), (X, SIGNS), record=record)
     assert (runs.supersample.records["threads"] == 1).all()
+
+
+def test_a_candidate_of_a_search_trains_on_one_thread():
+    forest = RandomForestClassifier(2, n_jobs=2)
+    search = GridSearchCV(Pipeline([("model", SVC())]), {"model": [forest]}, cv=2)
+    record = {"threads": lambda model, sample: np.full(len(sample[1]), model.best_estimator_[-1].n_jobs)}
+    assert (rerun(search, (X, SIGNS), record=record).supersample.records["threads"] == 1).all() and forest.n_jobs == 2
+
+
+@pytest.mark.parametrize("loss", ["log", "brier"])
+@pytest.mark.parametrize("shift", [0, 10])
+def test_probabilities_of_classes_that_are_no_labels_are_warned_of(loss, shift):
+    runs = rerun(lambda sample, rng: LogisticRegression().fit(sample[0], sample[1] + shift), (X, SIGNS), loss=loss)
+    assert any("none of the labels" in text for text in mitrain.analyze(runs).warnings) == bool(shift)
+
+
+@pytest.mark.parametrize(
+    ("fit", "loss", "what"),
+    [
+        (lambda sample, rng: lambda rows: np.ma.log(rows[:, 0]), "squared", "predictions"),
+        (lambda sample, rng: 0.0, lambda w, sample: np.ma.log(sample[1]), "losses"),
+        (lambda sample, rng: np.ma.log([-1.0, 1.0]), lambda w, sample: sample[1], "parameters"),
+    ],
+)
+def test_masked_results_are_refused(fit, loss, what):
+    with pytest.raises(mitrain.InputError, match=f"{what} have .* masked"):
+        rerun(fit, (X, X[:, 1]), loss=loss)
+
+
+def test_tiny_targets_are_refused_as_objects_too():
+    with pytest.raises(mitrain.InputError, match="Rescale"):
+        rerun(KNeighborsRegressor(), (X, (1e-200 * X[:, 1]).astype(object)))
 
 
 @pytest.mark.parametrize("masked", [0, 1])
@@ -130,6 +165,38 @@ def test_a_booster_that_is_continued_from_run_to_run_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("loss", ["zero_one", "brier"])
+@pytest.mark.parametrize("rare", [1, 2])
+def test_multiclass_xgboost_stops_early_although_two_classes_are_left(rare, loss):
+    options = {"objective": "multi:softprob", "num_class": 3, "n_estimators": 20, "early_stopping_rounds": 2}
+    model, labels, fresh = pytest.importorskip("xgboost").XGBClassifier(**options), (3 - rare) * SIGNS, X + 1e-3
+    params = {"eval_set": [(fresh, labels.copy())], "verbose": False}
+    labels[0] = rare
+    report = mitrain.analyze(rerun(model, (X, labels), n_masks=6, loss=loss, fit_params=params))
+    assert report.risks.test.value < 0.1
+
+
+@pytest.mark.slow
+def test_catboost_as_it_is_used():
+    catboost = pytest.importorskip("catboost")
+    new = partial(catboost.CatBoostClassifier, iterations=5, verbose=0, thread_count=1, allow_writing_files=False)
+    rerun(new(random_state=1), (X, np.arange(80) < 2), n=5)
+    with pytest.raises(mitrain.InputError, match="as tuples"):
+        rerun(new(cat_features=[0]), (X, SIGNS))
+    params = {"init_model": new().fit(X, COINS), "eval_set": catboost.Pool(X[:10], COINS[:10])}
+    said = " ".join(rerun(new(), (X, COINS), fit_params=params).setup.warnings)
+    assert "CatBoostClassifier that is already fitted" in said and "eval_set holds rows" in said
+    kept = [None]
+
+    def continued(sample, rng):
+        kept[0] = new().fit(*sample, init_model=kept[0])
+        return kept[0]
+
+    with pytest.raises(mitrain.InputError, match="kept between runs"):
+        rerun(continued, (X, COINS))
+
+
+@pytest.mark.slow
 def test_a_skorch_net_is_audited_and_warned_of_once_fitted():
     skorch, nn = pytest.importorskip("skorch"), pytest.importorskip("torch").nn
     options = {"criterion": nn.CrossEntropyLoss, "lr": 1.0, "max_epochs": 20, "train_split": None, "verbose": 0}
@@ -137,6 +204,8 @@ def test_a_skorch_net_is_audited_and_warned_of_once_fitted():
     report = mitrain.analyze(rerun(net, data))
     assert report.risks.test.value < 0.2 and not any("fitted" in text for text in report.warnings)
     assert any("already fitted" in text for text in rerun(net.fit(*data), data).setup.warnings)
+    search = GridSearchCV(Pipeline([("model", SVC())]), {"model": [net]}, cv=2)
+    assert any("already fitted" in text for text in rerun(search, data).setup.warnings)
 
 
 def test_weights_on_the_training_rows_columns_are_not_the_whole_model():
