@@ -45,7 +45,14 @@ def described_data(source: Source) -> dict[str, Any]:
 
 
 def flattened(described: Mapping[str, Any]) -> Identity:
-    return {path: text for name, value in described.items() for path, text in _walk(name, value, {})}
+    identity: Identity = {}
+    for name, value in described.items():
+        seen: dict[int, tuple[str, Any]] = {}
+        identity.update(_walk(name, value, seen))
+        # Outside the walk, so that no hash of an older store takes them in.
+        modules = ((path, part) for path, part in seen.values() if is_torch(part, "nn", "Module"))
+        identity |= {f"{path}.settings": condensed(list(map(_settings, part.modules()))) for path, part in modules}
+    return identity
 
 
 def reachable(value: Any, path: str = "") -> dict[str, Any]:
@@ -233,10 +240,25 @@ def _instance(value: Any) -> tuple[str, Mapping[str, Any]]:
     ):
         return kind.__name__, {}
     public = {name: part for name, part in state.items() if not name.startswith("_") or name == "__wrapped__"}
+    public.pop("deprecation_warnings", None)  # A tokenizer notes here that it has padded something.
     if kind.__name__.endswith("Namespace"):
         return kind.__name__, {"state": public}
     # A date, a pattern or a scorer has no public attributes, but shows what it is.
     return kind.__name__ if public or " at 0x" in repr(value) else repr(value), public
+
+
+def _settings(layer: Any) -> tuple[Any, ...]:
+    """What a layer's repr and state leave out: which weights are trained, and numbers such as an adapter's scale."""
+    trained = [weight.requires_grad for weight in layer.parameters()]
+    own = {name: part for name, part in vars(layer).items() if not name.startswith("_") and name != "training"}
+    plain = {name: part for name, part in own.items() if _is_plain(part)}
+    return trained, plain, set(trained) == {False} and layer.training
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, numbers.Number | str | None)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

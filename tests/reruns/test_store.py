@@ -122,6 +122,31 @@ def test_another_audit_is_refused_by_name(tmp_path, first, change, named):
     assert files(tmp_path) == before
 
 
+@pytest.mark.parametrize(
+    ("change", "refused"),
+    [
+        (lambda module: module[0].requires_grad_(True), True),
+        (lambda module: module[0].eval(), True),
+        (lambda module: module[1].scaling.update(default=2.0), True),
+        (lambda module: module[1].eval(), False),
+    ],
+)
+def test_a_shared_modules_settings_belong_to_the_audit(tmp_path, change, refused):
+    from torch import nn
+
+    module = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 3))
+    module[1].scaling = {"default": 1.0}
+    learner = mitrain.learners.TorchSGD(lambda: module, steps=1, lr=0.1)
+    rerun = partial(mitrain.rerun, learner, (X, Y), n_supersamples=0, n_resamples=2, store=tmp_path)
+    first = rerun()
+    change(module)
+    if refused:
+        with pytest.raises(StoreError, match=r"module\.settings"):
+            rerun()
+    else:
+        assert np.array_equal(rerun().resample.weights, first.resample.weights)
+
+
 def test_damaged_pieces_are_named_and_redone(tmp_path):
     learner = Counted()
     whole = mitrain.rerun(learner, ROWS, store=tmp_path, **SMALL)
