@@ -18,6 +18,9 @@ from mitrain.tasks.independence import holds_rows
 from mitrain.tasks.rows import is_torch
 from mitrain.tasks.sources import Source, Table
 
+# Ends the path of a model's state.
+FIT = "'s fit"
+
 
 def seen_before(fit: Any, params: Mapping[str, Any], source: Source) -> tuple[str, ...]:
     """Warnings on what a learner brings to every run. `params` are the fit_params that are not sliced."""
@@ -57,7 +60,7 @@ def model_states(described: Mapping[str, Any]) -> Identity:
         for path, part in reachable(value, name).items():
             with suppress(Exception):
                 if hasattr(type(part), "predict"):
-                    states[f"{path}'s fit"] = ARRAY + hashlib.sha256(pickle.dumps(part)).hexdigest()
+                    states[path + FIT] = ARRAY + hashlib.sha256(pickle.dumps(part)).hexdigest()
     return states
 
 

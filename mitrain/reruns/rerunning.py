@@ -24,7 +24,14 @@ from mitrain.reruns.recording import Recorder
 from mitrain.reruns.runs import Runs, Setup
 from mitrain.reruns.session import Session
 from mitrain.reruns.smoothing import Smoother
-from mitrain.reruns.soundness import check_enumerable, check_fresh_draws, check_fresh_start, doubts
+from mitrain.reruns.soundness import (
+    FIRST_FIT_KEPT,
+    check_enumerable,
+    check_fresh_draws,
+    check_fresh_start,
+    doubts,
+    keeps_first_fit,
+)
 from mitrain.reruns.store import Store, format_of, writing
 from mitrain.tasks import named_losses
 from mitrain.tasks.adapters import Estimator, as_fit, check_call, describe
@@ -139,6 +146,10 @@ def _complete(
         order = layout.in_training_order()
         spare = check_memory(layout, outcomes)
         check_enumerable(layout, outcomes)
+        if keeps_first_fit(session, before, after, order) or (store and FIRST_FIT_KEPT in store.setup.warnings):
+            header = header.warning(FIRST_FIT_KEPT)
+            if store:
+                store.keep_warning(FIRST_FIT_KEPT)
         if store:
             store.expect(layout)
         job.preloads_torch = budget is not None and "torch" in sys.modules

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,18 @@ from mitrain.designs.design import Outcome, Run
 from mitrain.designs.layout import Layout
 from mitrain.errors import InputError
 from mitrain.reruns.fingerprint import ARRAY, Identity, condensed
+from mitrain.reruns.fitted import FIT
 from mitrain.reruns.job import Job
+from mitrain.reruns.session import Session
 from mitrain.tasks.independence import copied_rows, ordered_rows
 from mitrain.tasks.randomness import own_globals
 from mitrain.tasks.rows import take
 from mitrain.tasks.sources import Sampler, Table
+
+FIRST_FIT_KEPT = (
+    "The learner keeps a model from its first run, and did not change it on another sample. If it was fitted on these "
+    "rows, gaps and bounds are too small. Create the model inside the learner, without warm_start."
+)
 
 
 def check_fresh_draws(sampler: Sampler, first: Table) -> None:
@@ -43,6 +50,15 @@ def check_fresh_start(job: Job, before: Identity, after: Identity, trained: Mapp
             f"Training changed {changed[0]}, and run {run} then gave another result from the same sample and seed. "
             "A model that is kept between runs has seen their held-out rows. Create it inside the learner."
         )
+
+
+def keeps_first_fit(session: Session, before: Identity, after: Identity, order: Sequence[Run]) -> bool:
+    """Whether the first runs fitted a model that a run on another sample, which is needed anyway, leaves as it is."""
+    fitted = [path for path, text in after.items() if path.endswith(FIT) and before.get(path) != text]
+    if not fitted or not (later := [run for run in session.pending(order) if not run.repeat]):
+        return False
+    first, second = session.pilot(later[:1])
+    return any(first.get(path) == second.get(path) for path in fitted)
 
 
 def check_enumerable(layout: Layout, outcomes: Mapping[Run, Outcome]) -> None:

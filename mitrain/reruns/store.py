@@ -7,7 +7,7 @@ import uuid
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +62,12 @@ class Store:
         """Remember how many runs were asked for, unless an earlier call asked for all of these and more."""
         if layout.exceeds(self.layout):
             self.layout = layout
+            self.save_manifest()
+
+    def keep_warning(self, text: str) -> None:
+        """For what only training shows, which a later call may have none of left to do."""
+        if text not in self.setup.warnings:
+            self.setup = replace(self.setup, warnings=(*self.setup.warnings, text))
             self.save_manifest()
 
     def forget_volatile(self, before: Identity, after: Identity) -> None:

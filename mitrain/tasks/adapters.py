@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mitrain.errors import InputError
+from mitrain.errors import InputError, listed
 from mitrain.tasks.learner import BatchedFit, Trained
 from mitrain.tasks.rows import is_torch, storable, take
 
@@ -114,7 +115,7 @@ class Estimator:
             inputs = _columns(inputs, positions)
         with config_context(enable_metadata_routing=self._routing or (bool(params) and self.asks_for(*params))):
             try:
-                model.fit(inputs, *labels, **params)
+                _fit(model, inputs, labels, params)
             except Exception as error:
                 on_classes = isinstance(error, ValueError) and "class" in str(error)
                 if not labels or not (on_classes or "only one unique value" in str(error)):
@@ -153,6 +154,21 @@ class _Renumbered:
 
     def predict_proba(self, inputs: Any) -> Any:
         return self.model.predict_proba(inputs)
+
+
+def _fit(model: Any, inputs: Any, labels: list[Any], params: dict[str, Any]) -> None:
+    """Some classifiers refuse a weight for a class that the sample lacks, although it would weigh no row."""
+    try:
+        model.fit(inputs, *labels, **params)
+    except (KeyError, ValueError):
+        weighted = [part for part in _estimators(model) if isinstance(getattr(part, "class_weight", None), dict)]
+        present = set(storable(labels[0]).ravel().tolist()) if labels and weighted else set()
+        if not (absent := {label for part in weighted for label in part.class_weight} - present):
+            raise
+        for part in weighted:
+            part.set_params(class_weight={key: cost for key, cost in part.class_weight.items() if key in present})
+        model.fit(inputs, *labels, **params)
+        warnings.warn(f"class_weight names {listed(sorted(map(repr, absent)))}, which the sample lacks.", stacklevel=1)
 
 
 def _renumbered(params: dict[str, Any], classes: NDArray[Any]) -> dict[str, Any]:

@@ -121,6 +121,29 @@ def test_figures_scale_with_the_targets_until_those_are_refused(loss):
             bound(scale)
 
 
+@pytest.mark.parametrize("library", ["sklearn", pytest.param("lightgbm", marks=pytest.mark.slow)])
+def test_a_weight_for_a_class_that_the_sample_lacks_weighs_nothing(library):
+    kind = LogisticRegression
+    if library == "lightgbm":
+        kind = partial(pytest.importorskip("lightgbm").LGBMClassifier, n_estimators=3, min_child_samples=2, verbose=-1)
+    labels = np.where(np.arange(80) == 0, 2, COINS)
+    runs = mitrain.rerun(kind(class_weight={1: 3, 2: 5}), (X, labels), n_supersamples=0, n_resamples=6, n_jobs=1)
+    lacking = [run for run, rows in enumerate(runs.resample.rows) if 0 not in rows]
+    assert f"warned in {len(lacking)} of 6 runs" in " ".join(runs.setup.warnings)
+    for run, rows in zip(lacking, runs.resample.rows[lacking], strict=True):
+        model = kind(class_weight={1: 3}).fit(X[rows], labels[rows])
+        assert runs.resample.test[run] == np.mean(model.predict(X) != labels)
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_a_model_that_stays_as_the_first_run_fitted_it_is_warned_of_also_from_a_store(warm, tmp_path):
+    forest = RandomForestClassifier(3, warm_start=warm, random_state=0)
+    sizes = {"n_supersamples": 1, "n_masks": 6, "n_resamples": 0, "n_jobs": 1, "store": tmp_path}
+    first, resumed = (mitrain.rerun(lambda sample, rng: forest.fit(*sample), (X, COINS), **sizes) for _ in range(2))
+    for runs in (first, resumed, mitrain.load(tmp_path).runs):
+        assert sum("from its first run" in text for text in runs.setup.warnings) == warm
+
+
 def test_a_store_takes_a_learner_that_calls_numba(tmp_path):
     import numba
 
