@@ -182,7 +182,13 @@ def is_continuous(data: Any) -> bool:
 
 def storable(values: Any) -> NDArray[Any]:
     """Names or labels as an array that numpy can save without pickle."""
-    array = as_array(values)
+    try:
+        array = as_array(values)
+    except ValueError as error:
+        raise InputError(
+            "The labels, predictions or records differ in length from row to row, so they form no array. For sequences "
+            "of labels, pass a function loss(hypothesis, sample) that returns one value per row."
+        ) from error
     if array.dtype.kind != "O":
         return array
     plain = np.array(array.tolist()) if all(np.isscalar(value) for value in array.flat) else array

@@ -90,3 +90,10 @@ def test_bad_losses_are_refused(make_loss, message):
 def test_scores_are_not_mistaken_for_classes():
     with pytest.raises(InputError, match="loss='squared'"):
         mitrain.rerun(lambda sample, rng: LinearRegression().fit(*sample), (X, Y), **ONE_DESIGN)
+
+
+@pytest.mark.parametrize("loss", [None, "zero_one", "squared"])
+def test_sequences_of_labels_need_a_loss_of_ones_own(loss):
+    tags = [np.zeros(1 + row % 3, int) for row in range(len(X))]
+    with pytest.raises(InputError, match="differ in length"):
+        mitrain.rerun(lambda sample, rng: 0.0, (X, tags), loss=loss, **ONE_DESIGN)
