@@ -26,15 +26,25 @@ PAGE = ROOT / "docs" / "evidence.md"
 BLOCK = re.compile(r"<!-- run: (?P<command>.+?) -->\n.*?<!-- end -->", re.DOTALL)
 
 
+def _git(*arguments: str) -> str:
+    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+
 def measure(command: str) -> str:
     """Run a command of the page on one thread, and return its block."""
-    commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True).strip()
-    programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": programs, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    # The page and the figures are outputs, so changes to them leave the commit's name true.
+    edited = _git("status", "--porcelain", "--", "*.py", "*.toml")
+    commit = _git("rev-parse", "--short", "HEAD") + (" with uncommitted changes" if edited else "")
+    environment = os.environ | {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": str(ROOT),
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
     before = os.times()
     result = subprocess.run(shlex.split(command), cwd=ROOT, env=environment, text=True, capture_output=True)
     # A scorecard exits with 1 when a case misses a standard, and that result belongs in the page too.
-    if "Traceback" in result.stderr or not result.stdout:
+    if result.returncode not in (0, 1) or "Traceback" in result.stderr or not result.stdout.strip():
         sys.exit(f"{command} failed:\n{result.stderr}")
     after = os.times()
     seconds = after.children_user + after.children_system - before.children_user - before.children_system

@@ -1,4 +1,4 @@
-"""How the studies of noisy learners show their results: a Markdown table on the terminal and a figure in the docs."""
+"""How studies and benchmarks show their results: Markdown tables on the terminal, and figures in the docs."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ def _cell(cell: str | float | Measured) -> str:
             return "none"
         return f"{cell.value:.3g}" + f" [{cell.low:.3g}, {cell.high:.3g}]" * (cell.low < cell.high)
     return f"{cell:.3g}" if isinstance(cell, float) else str(cell)
+
+
+def rounded_up(bound: float) -> str:
+    """An upper bound with four decimals, which is still an upper bound."""
+    return f"{math.ceil(bound * 1e4) / 1e4:.4f}"
 
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:
