@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mitrain.catalog import METHODS, QUANTITIES, declared
-from mitrain.catalog.theorem import Quantity
+from mitrain.catalog.theorem import QuantityEntry
 from mitrain.document import Chart, Table
 from mitrain.estimate import Estimate, Risks
 from mitrain.notices import Notice
@@ -56,7 +56,7 @@ class Findings:
     limited_by_rows: bool = False
     sizes: dict[str, int] = field(default_factory=dict)
     designs: dict[str, Risks] = field(default_factory=dict)
-    quantities: dict[str, Quantity] = field(default_factory=QUANTITIES.copy)
+    quantities: dict[str, QuantityEntry] = field(default_factory=QUANTITIES.copy)
     information: dict[str, Estimate] = field(default_factory=dict)
     methods: dict[str, str] = field(default_factory=dict)
     unmeasured: dict[str, Notice] = field(default_factory=dict)

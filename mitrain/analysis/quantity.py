@@ -55,7 +55,7 @@ class Quantity:
 
 def measure_quantities(runs: Runs, findings: Findings, quantities: Sequence[Quantity]) -> None:
     for own in quantities:
-        findings.quantities[own.key] = theorem.Quantity(own.symbol or own.key, own.between, own.design, ())
+        findings.quantities[own.key] = theorem.QuantityEntry(own.symbol or own.key, own.between, own.design, ())
         if own.design not in runs.designs:
             findings.unmeasured[own.key] = left_out(own.design)
             continue

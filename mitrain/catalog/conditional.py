@@ -13,7 +13,7 @@ from mitrain.catalog.theorem import (
     UNBOUNDED_EXPECTED_GAP,
     Entry,
     Method,
-    Quantity,
+    QuantityEntry,
     Subject,
 )
 
@@ -22,8 +22,8 @@ METHODS = {
     "outputs": Method("the entropy of the outputs on one supersample"),
     "attack": Method("a lower limit from the success of a membership attack"),
 }
-_paired = partial(Quantity, design="supersample", methods=("counts", "attack"))
-_left_out = partial(Quantity, design="leave_out", methods=("counts", "attack"))
+_paired = partial(QuantityEntry, design="supersample", methods=("counts", "attack"))
+_left_out = partial(QuantityEntry, design="leave_out", methods=("counts", "attack"))
 _pooled = partial(_paired, pooled=True)
 QUANTITIES = {
     "cmi": _paired("CMI", "model and all memberships", methods=("outputs", "attack"), total=True, remedy="use_e_cmi"),

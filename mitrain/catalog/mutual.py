@@ -8,7 +8,15 @@ from functools import partial
 import numpy as np
 
 from mitrain import bounds
-from mitrain.catalog.theorem import EXPECTED_GAP, UNBOUNDED_EXPECTED_GAP, Entry, Method, Quantity, Subject, value_of
+from mitrain.catalog.theorem import (
+    EXPECTED_GAP,
+    UNBOUNDED_EXPECTED_GAP,
+    Entry,
+    Method,
+    QuantityEntry,
+    Subject,
+    value_of,
+)
 
 _RARE = ("no kind of output that was too rare to be drawn holds far more than the others",)
 METHODS = {
@@ -27,7 +35,7 @@ METHODS = {
     "critic": Method("a lower limit from a function of W that was fitted on other runs"),
     "path": Method("the likelihood of a noisy training path under each member of a pair"),
 }
-_of_w = partial(Quantity, design="resample")
+_of_w = partial(QuantityEntry, design="resample")
 _ONE = "model and one example, if Gaussian"
 QUANTITIES = {
     "global": _of_w(
@@ -55,7 +63,7 @@ QUANTITIES = {
     "individual_smoothed": _of_w(
         "I(W';Zi)", f"smoothed {_ONE}", methods=("gaussian_form", "share"), rung=False, modelled=True
     ),
-    "trajectory_cmi": Quantity(
+    "trajectory_cmi": QuantityEntry(
         "Path CMI", "training path and one membership, given the others", "supersample", ("path",)
     ),
 }

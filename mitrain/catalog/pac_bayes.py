@@ -16,13 +16,13 @@ from mitrain.catalog.theorem import (
     UNBOUNDED_GAP,
     Entry,
     Method,
-    Quantity,
+    QuantityEntry,
     Subject,
     value_of,
 )
 
 METHODS = {"prior": Method("the mean of −ln prior(output)")}
-_to_prior = partial(Quantity, between="model and a prior", design="supersample", total=True, rung=False)
+_to_prior = partial(QuantityEntry, between="model and a prior", design="supersample", total=True, rung=False)
 QUANTITIES = {
     "uniform_prior_kl": _to_prior("KL, uniform prior", methods=("prior",)),
     "prior_kl": _to_prior("KL, given prior", methods=("prior",)),

@@ -148,7 +148,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Quantity:
+class QuantityEntry:
     """One kind of information.
 
     Attributes:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mitrain.catalog import QUANTITIES
-from mitrain.catalog.theorem import Quantity
+from mitrain.catalog.theorem import QuantityEntry
 from mitrain.estimate import Bound, Estimate, Floats, Risks
 from mitrain.findings import Section
 from mitrain.notices import Notice
@@ -42,7 +42,7 @@ class ReportData:
     limited_by_rows: bool = False
     designs: Mapping[str, Risks]
     scores: Mapping[str, Score] = field(default_factory=dict)
-    quantities: Mapping[str, Quantity] = field(default_factory=QUANTITIES.copy)
+    quantities: Mapping[str, QuantityEntry] = field(default_factory=QUANTITIES.copy)
     information: Mapping[str, Estimate]
     unmeasured: Mapping[str, Notice] = field(default_factory=dict)
     bounds: Mapping[str, Bound]
