@@ -1,32 +1,36 @@
-"""`audit_erm`: sizes the design, and does its runs."""
+"""`audit_erm`: sizes the design, and does its runs. A run is a whole supersample, with all of its masks."""
 
+import json
 import os
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, cast
 
 import numpy as np
 
 from mitrain.analysis.auditing import analysis_options, analyze
-from mitrain.analysis.erm.fitting import Prior
-from mitrain.analysis.erm.job import SEEDS, ERMJob
-from mitrain.analysis.erm.problem import Problem, make_problem, may_never_finish
+from mitrain.analysis.erm.consistency import search
+from mitrain.analysis.erm.fitting import ExactERM, Learner, Prior
+from mitrain.analysis.erm.problem import Problem, known_facts, make_problem
 from mitrain.analysis.erm.report import ERMReport
+from mitrain.analysis.erm.tallying import mean_seed_entropy, run_supersample, stream
 from mitrain.arguments import failure_probability, whole
 from mitrain.catalog.theorem import Theorem
-from mitrain.data.adapters import check_call
+from mitrain.data.adapters import Estimator, check_call
 from mitrain.data.losses import LossFacts
 from mitrain.data.sources import Table
-from mitrain.designs.design import Outcome, Run
+from mitrain.designs.design import Arrays, Outcome, Run
 from mitrain.designs.layout import Layout
-from mitrain.designs.tallied import Tallied
+from mitrain.designs.tallied import CONSISTENCY, Tallied
 from mitrain.errors import InputError
 from mitrain.estimators.supersample.information import FEWEST_MASKS
 from mitrain.notices import Notice
+from mitrain.randomness import seed_globals
 from mitrain.runs.collecting import Header, collect
-from mitrain.runs.execution import check_n_jobs
-from mitrain.runs.identity import library_versions
+from mitrain.runs.execution import Job, check_n_jobs
+from mitrain.runs.identity import Identity, flattened, library_versions
+from mitrain.runs.job import described_data, sampling_code
 from mitrain.runs.runs import Setup, as_written
 from mitrain.runs.session import Session, progress
 from mitrain.runs.store import writing
@@ -37,6 +41,8 @@ ENUMERATION_LIMITS = {True: (22, 2**26), False: (20, 2**20)}
 MOST_MASK_BITS = 2**27
 # Each leaves a record in memory, and a thousand already give narrow intervals.
 MOST_SUPERSAMPLES = 10**6
+# The run that tests whether the ERM depends on its seed, before any masks are enumerated.
+SEEDS = Run("seeds", 0)
 
 
 def audit_erm(
@@ -98,16 +104,12 @@ def audit_erm(
     if prior is not None:
         check_call(prior, "prior", "prior(sample, ghost)")
     problem = make_problem(
-        hypothesis_class, data, erm=erm, n=n, noise=noise, dimension=dimension, bernstein=bernstein, exact=exact
+        hypothesis_class, data, erm=erm, n=n, noise=noise, dimension=dimension, random_labels=random_labels
     )
-    if random_labels is None:
-        random_labels = not any(map(may_never_finish, (problem.learner, problem.reference)))
-    elif not isinstance(random_labels, bool | np.bool_):
-        raise InputError(f"random_labels is {random_labels!r}, but it must be True, False or None.")
-    size = None if compression is None else whole("compression", compression)
-    problem = replace(problem, compression=size, random_labels=bool(random_labels))
+    facts = known_facts(problem, bernstein=bernstein, exact=exact)
+    facts |= {"compression": None if compression is None else whole("compression", compression), "delta": float(delta)}
     job = ERMJob(problem, prior, whole("seed", seed, least=0))
-    design, header = _design(job, n_supersamples, n_masks), _header(job, delta, arguments)
+    design, header = _design(job, n_supersamples, n_masks), _header(job, facts, arguments)
     kept = nullcontext() if store is None else writing(store, header, Layout((design,)), job.identity(), "audit_erm")
     with kept as opened, progress() as show:
         session = Session(job, opened, n_jobs, lambda done: show(done, design.count))
@@ -132,7 +134,47 @@ def audit_erm(
     return cast(ERMReport, analyze(collect(header, Layout((design,)), session.outcomes), **options))
 
 
-def _header(job: ERMJob, delta: float, arguments: dict[str, str]) -> Header:
+@dataclass
+class ERMJob(Job):
+    """A run's masks come from its name, so that one job can do the runs of any `Tallied` design on its problem."""
+
+    problem: Problem
+    prior: Prior | None
+    seed: int
+
+    def code(self) -> dict[str, Any]:
+        problem = self.problem
+        described = {"erm": _code(problem.learner), "class": _code(problem.reference), "prior": self.prior}
+        return described | sampling_code(problem.examples.source)
+
+    def identity(self) -> Identity:
+        described = {name: getattr(self.problem, name) for name in ("n", "dimension", "random_labels")}
+        return flattened(described | {"seed": self.seed} | described_data(self.problem.examples.source) | self.code())
+
+    def _train(self, runs: list[Run]) -> dict[Run, Outcome]:
+        return {run: [self._arrays(run)] for run in runs}
+
+    def _arrays(self, run: Run) -> Arrays:
+        problem = self.problem
+        if run == SEEDS:
+            pool = problem.examples.draw(2 * problem.n, rng := stream(self.seed, 4))
+            return {"entropy": np.array(mean_seed_entropy(problem.learner, pool, rng))}
+        if run == CONSISTENCY:
+            seed_globals(int(stream(self.seed, 2).integers(2**32)))
+            return {"json": np.array(json.dumps(asdict(search(problem, stream(self.seed, 3)))))}
+        tally = run_supersample(problem, Tallied.of_run(run, n=problem.n, seed=self.seed), self.prior, run.sample)
+        if self.prior is not None and tally.by_predictions:
+            raise InputError(Notice("prior_needs_names"))
+        return {name: np.asarray(value) for name, value in vars(tally).items() if value is not None}
+
+
+def _code(learner: Learner) -> object:
+    if isinstance(learner, ExactERM):
+        return learner.erm
+    return learner.function.estimator if isinstance(learner.function, Estimator) else learner.function
+
+
+def _header(job: ERMJob, facts: dict[str, Any], arguments: dict[str, str]) -> Header:
     problem = job.problem
     setup = Setup(
         learner=str(problem.learner),
@@ -141,7 +183,7 @@ def _header(job: ERMJob, delta: float, arguments: dict[str, str]) -> Header:
         n=problem.n,
         loss=LossFacts(name="zero_one" if problem.examples.binary else "squared", range=(0, 1)),
         seed=job.seed,
-        facts={"erm": problem.facts() | {"delta": float(delta)}},
+        facts={"erm": facts},
         versions=library_versions(job.code()),
         arguments=arguments,
     )

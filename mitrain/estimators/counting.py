@@ -13,7 +13,7 @@ from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats, Kind
 from mitrain.estimators.columns import Labels, as_variables, labelled, paired
 from mitrain.estimators.dependence import allow_for_order
-from mitrain.estimators.intervals import chi_square_interval
+from mitrain.estimators.intervals import chi_square_interval, unseen_share
 from mitrain.notices import Notice
 
 # Subtracting the mean of 16 shuffles raises the variance under independence by only 1/16.
@@ -124,7 +124,7 @@ def _entropy(codes: Labels, confidence: float) -> Estimate:
     size, counts = len(codes), np.bincount(codes)
     plug_in, value, unseen = entropies(counts)
     # Outputs of total probability this large may all have been missed, and each could be different.
-    missed = 1 - (1 - confidence) ** (1 / size)
+    missed = unseen_share(size, confidence)
     variance = np.var(leverage(counts)[codes]) / size + (len(counts) - 1) / (8 * size**2)
     half = ndtri((1 + confidence) / 2) * math.sqrt(variance)
     if seen_once(codes) > 0.2:

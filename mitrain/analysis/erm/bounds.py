@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from mitrain.analysis.applying import bounds_from
+from mitrain.analysis.erm.consistency import Consistency
 from mitrain.analysis.erm.information import ERMFacts, measure_information
-from mitrain.analysis.erm.job import Consistency
 from mitrain.analysis.erm.report import DECLARED, ERMReport, Minimality, verdict
 from mitrain.analysis.erm.tallying import SIGN_DRAWS
 from mitrain.analysis.rows import row_methods

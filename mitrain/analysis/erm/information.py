@@ -27,7 +27,8 @@ class ERMFacts:
 
     Attributes:
         dimension, dimension_derived: The VC dimension, and whether mitrain derived it or a user stated it.
-        compression, random_labels: As in `Problem`.
+        compression: The size of the compression scheme that the user declares the learner to be.
+        random_labels: Whether random labels were fitted.
         members: The size of a finite class.
         own_class, own_reference: Whether a user's fit defines the class, and whether that fit is the learner itself.
         solvable, heuristic: Whether the class's ERM can handle any labels at this n, and whether it may miss the best.

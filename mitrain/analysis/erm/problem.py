@@ -13,7 +13,6 @@ from mitrain.bounds.vc import ANY_BOUNDED_LOSS, CONVEX_SQUARED_LOSS, check_berns
 from mitrain.data.adapters import Estimator, as_fit, describe
 from mitrain.data.sources import Sampler, Table, as_source
 from mitrain.errors import InputError
-from mitrain.estimate import finite_or_none
 from mitrain.learners.vc import FiniteClass, Halfspaces, Intervals, Rectangles, Stumps, Thresholds
 from mitrain.learners.vc.hypothesis_class import ERM, HypothesisClass, Synthetic, as_labels, as_pair, as_points
 from mitrain.notices import Notice
@@ -137,43 +136,25 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Bernstein:
-    """The constants (B, β), how they are known, and whether they hold for predictors outside the class too."""
-
-    constants: tuple[float, float]
-    origin: str
-    beyond_class: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
 class Problem:
     """What is audited.
 
     Attributes:
         hypothesis_class: None for a class that a user's function defines.
-        reference: An ERM on the class, which may be the learner itself. It is taken as exact unless `heuristic`.
-        capacity: What is known of the class of a scikit-learn model.
+        reference: An ERM on the class, which may be the learner itself.
         dimension: None where the members are real-valued, or a user did not state it.
-        compression: The size of the compression scheme that the user declares the learner to be.
         random_labels: Whether the learner and the reference may be fitted to random labels.
+        capacity: What is known of the class of a scikit-learn model.
     """
 
-    name: str
     hypothesis_class: HypothesisClass | None
     dimension: int | None
     learner: Learner
     reference: Learner
     examples: Examples
     n: int
-    bernstein: Bernstein
-    heuristic: bool = False
-    capacity: Capacity | None = None
-    compression: int | None = None
-    random_labels: bool = True
-
-    @property
-    def members(self) -> int | None:
-        return len(self.hypothesis_class.predictions) if isinstance(self.hypothesis_class, FiniteClass) else None
+    random_labels: bool
+    capacity: Capacity | None
 
     @property
     def tie_break(self) -> str | None:
@@ -184,42 +165,9 @@ class Problem:
         """Whether the reference can solve samples of this size whatever their labels."""
         return self.hypothesis_class is None or self.n <= self.hypothesis_class._noisy_limit
 
-    def facts(self) -> dict[str, Any]:
-        """Return the fields of `ERMFacts` that the class and the learner decide."""
-        kind, erm = self.hypothesis_class, self.learner.erm if isinstance(self.learner, ExactERM) else None
-        log_outputs = (
-            erm.hypothesis_class._log_outputs(2 * self.n, erm.tie_break) if erm and not erm.hides_sample else math.inf
-        )
-        continuous = erm and erm.tie_break != "random" and erm.hypothesis_class._is_continuous(erm.tie_break)
-        synthetic, own_reference = self.examples.synthetic, self.learner is self.reference
-        if kind is not None and self.tie_break not in (None, "leaky"):
-            bits = FLOAT_BITS * len(kind._target)
-        else:
-            bits = math.ceil(self.capacity.bits) if self.capacity and own_reference else 0
-        return {
-            "name": self.name,
-            "dimension": self.dimension,
-            "dimension_derived": kind is not None
-            or (self.capacity is not None and self.capacity.dimension == self.dimension),
-            "compression": self.compression,
-            "random_labels": self.random_labels,
-            "members": self.members,
-            "own_class": kind is None,
-            "own_reference": own_reference,
-            "solvable": self.solvable,
-            "heuristic": self.heuristic,
-            "tie_break": self.tie_break,
-            "log_outputs": finite_or_none(log_outputs),
-            "output_bits": bits,
-            "infinite_information": bool(continuous and synthetic and synthetic.hypothesis_class._infinite),
-            "bernstein": self.bernstein.constants,
-            "bernstein_origin": self.bernstein.origin,
-            "bernstein_beyond_class": self.bernstein.beyond_class,
-        }
-
 
 def make_problem(
-    hypothesis_class: Any, data: Any, *, erm: Any, n: Any, noise: Any, dimension: Any, bernstein: Any, exact: Any
+    hypothesis_class: Any, data: Any, *, erm: Any, n: Any, noise: Any, dimension: Any, random_labels: Any
 ) -> Problem:
     if isinstance(hypothesis_class, ERM):
         if erm is not None:
@@ -267,18 +215,41 @@ def make_problem(
         learner = reference
     if kind is not None and isinstance(learner, ExactERM) and examples.synthetic and examples.synthetic.noise:
         kind._check_noisy_size(n)
-    return Problem(
-        name=size.name if size else str(kind or f"the outputs of {reference}"),
-        hypothesis_class=kind,
-        dimension=dimension,
-        learner=learner,
-        reference=reference,
-        examples=examples,
-        n=n,
-        bernstein=_bernstein(bernstein, kind, examples),
-        heuristic=_is_heuristic(exact, own),
-        capacity=size,
-    )
+    if random_labels is None:
+        random_labels = not (may_never_finish(learner) or may_never_finish(reference))
+    elif not isinstance(random_labels, bool | np.bool_):
+        raise InputError(f"random_labels is {random_labels!r}, but it must be True, False or None.")
+    return Problem(kind, dimension, learner, reference, examples, n, bool(random_labels), size)
+
+
+def known_facts(problem: Problem, *, bernstein: Any, exact: Any) -> dict[str, Any]:
+    """Return the fields of `ERMFacts` that follow from the problem and from what the user states."""
+    kind, size, synthetic = problem.hypothesis_class, problem.capacity, problem.examples.synthetic
+    own_reference, rule = problem.learner is problem.reference, problem.tie_break
+    log_outputs, bits, continuous = None, math.ceil(size.bits) if size and own_reference else 0, False
+    if kind is not None and rule is not None:
+        bits = 0 if rule == "leaky" else FLOAT_BITS * len(kind._target)
+        log_outputs = None if kind.erm(rule).hides_sample else kind._log_outputs(2 * problem.n, rule)
+        continuous = rule != "random" and kind._is_continuous(rule)
+    constants, origin, beyond_class = _bernstein(bernstein, kind, problem.examples)
+    return {
+        "name": size.name if size else str(kind or f"the outputs of {problem.reference}"),
+        "dimension": problem.dimension,
+        "dimension_derived": kind is not None or (size is not None and size.dimension == problem.dimension),
+        "random_labels": problem.random_labels,
+        "members": len(kind.predictions) if isinstance(kind, FiniteClass) else None,
+        "own_class": kind is None,
+        "own_reference": own_reference,
+        "solvable": problem.solvable,
+        "heuristic": _is_heuristic(exact, problem.reference),
+        "tie_break": rule,
+        "log_outputs": log_outputs,
+        "output_bits": bits,
+        "infinite_information": bool(continuous and synthetic and synthetic.hypothesis_class._infinite),
+        "bernstein": constants,
+        "bernstein_origin": origin,
+        "bernstein_beyond_class": beyond_class,
+    }
 
 
 def may_never_finish(learner: Learner) -> bool:
@@ -290,10 +261,10 @@ def may_never_finish(learner: Learner) -> bool:
     return not all(_name(part) and 0 <= (getattr(part, "max_iter", 0) or 0) <= _MOST_ITERATIONS for part in parts)
 
 
-def _is_heuristic(exact: Any, own: Any) -> bool:
+def _is_heuristic(exact: Any, reference: Learner) -> bool:
     if exact is None:
-        return isinstance(own, Estimator)
-    if not isinstance(exact, bool | np.bool_) or own is None:
+        return isinstance(reference, FunctionERM) and isinstance(reference.function, Estimator)
+    if not isinstance(exact, bool | np.bool_) or isinstance(reference, ExactERM):
         raise InputError(
             f"exact is {exact!r}, but it says with True or False whether the function that defines your own class "
             "always finds the least training loss. Leave it out for a class of mitrain's."
@@ -335,7 +306,8 @@ def _sample_size(n: Any, examples: Examples) -> int:
     return size
 
 
-def _bernstein(stated: Any, kind: HypothesisClass | None, examples: Examples) -> Bernstein:
+def _bernstein(stated: Any, kind: HypothesisClass | None, examples: Examples) -> tuple[tuple[float, float], str, bool]:
+    """Return the constants (B, β), how they are known, and whether they hold outside the class too."""
     if isinstance(stated, str):
         if stated != "convex":
             raise InputError(f"bernstein is {stated!r}. Pass a pair (B, beta), or 'convex' if the class is convex.")
@@ -344,18 +316,16 @@ def _bernstein(stated: Any, kind: HypothesisClass | None, examples: Examples) ->
                 "bernstein='convex' needs a class that holds every average of its members, which no class of "
                 "classifiers and no finite class does. Leave it out, or state a pair (B, beta)."
             )
-        return Bernstein(CONVEX_SQUARED_LOSS, "from squared loss on a class that is stated to be convex")
+        return CONVEX_SQUARED_LOSS, "from squared loss on a class that is stated to be convex", False
     if stated is not None:
-        return Bernstein(check_bernstein(stated), "as stated")
+        return check_bernstein(stated), "as stated", False
     synthetic = examples.synthetic
     if synthetic and synthetic.hypothesis_class == kind:
         if examples.binary:
-            return Bernstein(label_noise_bernstein(synthetic.noise), "from the label noise", beyond_class=True)
+            return label_noise_bernstein(synthetic.noise), "from the label noise", True
         if isinstance(kind, FiniteClass) and math.isfinite(scale := _enumerated_scale(kind, synthetic)):
-            return Bernstein((scale, 1.0), "from the class and the synthetic distribution")
-    return Bernstein(
-        ANY_BOUNDED_LOSS, "which always holds; state bernstein=(B, beta) for a fast rate", beyond_class=True
-    )
+            return (scale, 1.0), "from the class and the synthetic distribution", False
+    return ANY_BOUNDED_LOSS, "which always holds; state bernstein=(B, beta) for a fast rate", True
 
 
 def _enumerated_scale(kind: FiniteClass, synthetic: Synthetic) -> float:

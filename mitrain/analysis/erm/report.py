@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from mitrain.analysis.erm.consistency import Consistency
 from mitrain.analysis.erm.information import ERMFacts
-from mitrain.analysis.erm.job import Consistency
 from mitrain.catalog import QUANTITIES
 from mitrain.catalog.symbols import ERM_TERMS
 from mitrain.checks.bounds import ROUNDING

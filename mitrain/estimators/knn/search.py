@@ -17,7 +17,6 @@ much that is, both from a second search with larger balls:
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -341,23 +340,17 @@ def search(
     elif size < (least := max(LEAST_DRAWS, 6 * k)):
         found = as_lower(found, Notice("too_few_for_k", size=size, k=k, least=least))
     elif not resolved(reading) and (reading.strays > MANY_STRAYS or reading.k < k):
-        warning = Notice("rare_labels")
-        found = as_lower(found, warning)
+        found = as_lower(found, Notice("rare_labels"))
     elif detail or not resolved(reading):
-        found = as_lower(
-            found,
-            Notice("unresolved_detail", size=size),
-        )
+        found = as_lower(found, Notice("unresolved_detail", size=size))
     elif not given.width and any(share_values(x, y) for y in ys):
-        warning = Notice("shared_values")
-        found = as_lower(found, warning)
+        found = as_lower(found, Notice("shared_values"))
     elif not (adapt or all(side.normal for side in (x, *ys, given))):
-        warning = Notice("not_normal_unadapted")
-        found = dataclasses.replace(found, warnings=(warning,))
+        found = replace(found, warnings=(Notice("not_normal_unadapted"),))
     if detail == 2:
         warning = Notice("unresolved_condition", size=size)
         low = -math.inf if confidence is None else min(found.low, 0)
-        found = dataclasses.replace(found, kind="estimate", low=low, high=math.inf, warnings=(warning,))
+        found = replace(found, kind="estimate", low=low, high=math.inf, warnings=(warning,))
     return found
 
 
@@ -382,4 +375,4 @@ def too_wide(size: int, dimensions: int) -> Notice:
 
 
 def as_lower(estimate: Estimate, warning: Notice) -> Estimate:
-    return dataclasses.replace(estimate, kind="lower", high=math.inf, warnings=(warning, *estimate.warnings))
+    return replace(estimate, kind="lower", high=math.inf, warnings=(warning, *estimate.warnings))

@@ -1,37 +1,23 @@
-"""The fits of an ERM audit as runs, which workers can do and a store can keep.
-
-A run is a whole supersample, since an exact ERM solves all of its masks at once.
-"""
+"""Searches small samples for a violation of global consistency, and shrinks the one that it finds."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mitrain.analysis.erm.fitting import ExactERM, Learner, Pool, Prior
+from mitrain.analysis.erm.fitting import Learner, Pool
 from mitrain.analysis.erm.information import CONSISTENT_RULES
 from mitrain.analysis.erm.problem import Problem
-from mitrain.analysis.erm.tallying import mean_seed_entropy, run_supersample, stream
-from mitrain.data.adapters import Estimator
-from mitrain.designs.design import Arrays, Outcome, Run
-from mitrain.designs.tallied import CONSISTENCY, Tallied
-from mitrain.errors import InputError, RunError
-from mitrain.notices import Notice
-from mitrain.randomness import seed_globals
+from mitrain.errors import RunError
 from mitrain.rows import as_array, take
-from mitrain.runs.execution import Job
-from mitrain.runs.identity import Identity, flattened
-from mitrain.runs.job import described_data, sampling_code
 
 # Sizes of the longer list, smallest first, so that the first violation is already easy to read.
 SIZES = (3, 4, 6, 8, 12, 20, 32, 64)
 TRIES_PER_SIZE = 24
-# The run that tests whether the ERM depends on its seed, before any masks are enumerated.
-SEEDS = Run("seeds", 0)
 
 
 @dataclass(frozen=True)
@@ -145,43 +131,3 @@ def _listed(examples: tuple[tuple[Any, float], ...]) -> str:
         return repr(x[:40]) if isinstance(x, str) else f"{x:.6g}"
 
     return "{" + ", ".join(f"{text(x)} → {y:.6g}" for x, y in examples) + "}"
-
-
-@dataclass
-class ERMJob(Job):
-    """A run's masks come from its name, so that one job can do the runs of any `Tallied` design on its problem."""
-
-    problem: Problem
-    prior: Prior | None
-    seed: int
-
-    def code(self) -> dict[str, Any]:
-        problem = self.problem
-        described = {"erm": _code(problem.learner), "class": _code(problem.reference), "prior": self.prior}
-        return described | sampling_code(problem.examples.source)
-
-    def identity(self) -> Identity:
-        described = {name: getattr(self.problem, name) for name in ("n", "dimension", "random_labels")}
-        return flattened(described | {"seed": self.seed} | described_data(self.problem.examples.source) | self.code())
-
-    def _train(self, runs: list[Run]) -> dict[Run, Outcome]:
-        return {run: [self._arrays(run)] for run in runs}
-
-    def _arrays(self, run: Run) -> Arrays:
-        problem = self.problem
-        if run == SEEDS:
-            pool = problem.examples.draw(2 * problem.n, rng := stream(self.seed, 4))
-            return {"entropy": np.array(mean_seed_entropy(problem.learner, pool, rng))}
-        if run == CONSISTENCY:
-            seed_globals(int(stream(self.seed, 2).integers(2**32)))
-            return {"json": np.array(json.dumps(asdict(search(problem, stream(self.seed, 3)))))}
-        tally = run_supersample(problem, Tallied.of_run(run, n=problem.n, seed=self.seed), self.prior, run.sample)
-        if self.prior is not None and tally.by_predictions:
-            raise InputError(Notice("prior_needs_names"))
-        return {name: np.asarray(value) for name, value in vars(tally).items() if value is not None}
-
-
-def _code(learner: Learner) -> object:
-    if isinstance(learner, ExactERM):
-        return learner.erm
-    return learner.function.estimator if isinstance(learner.function, Estimator) else learner.function
