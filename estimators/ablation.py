@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import numpy as np
 from cases import ksg_held_out, ksg_shapes
+from scorecard import print_table
 
 from mitrain.estimate import Estimate
 
@@ -32,6 +33,7 @@ DIAGNOSTICS = {
         "normal._curved": False,
     }.items()
 }
+TITLES = ("smooth loss", "sharp loss", "steep", "drift", "detail", "leftover", "the Gaussian form's test of curvature")
 
 
 def watched(arguments: tuple[Any, ...]) -> tuple[Estimate, set[str]]:
@@ -69,8 +71,11 @@ def main(repeats: int = 10) -> None:
                     found = ksg_shapes.estimator(*arguments)
                 added[name][case.name] += (not found.low <= truth <= found.high) - missed
     print(f"With every diagnostic, {misses} of {trials} intervals miss the truth.")
-    for name, counts in added.items():
-        print(f"Without {name.rpartition('.')[2]}: {counts.total():+d}", dict(+counts))
+    rows = [
+        [title, f"{added[name].total():+d}", "; ".join(case for case, _ in (+added[name]).most_common(2))]
+        for title, name in zip(TITLES, DIAGNOSTICS, strict=True)
+    ]
+    print_table(["Switched off", "Further misses", "Mostly in"], rows)
 
 
 if __name__ == "__main__":

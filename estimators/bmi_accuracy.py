@@ -8,11 +8,13 @@ import zlib
 
 import numpy as np
 from cases.bmi import cases
+from scorecard import print_row, print_table
 
 from mitrain.estimators import ksg
 
 
 def main(seeds: list[int]) -> None:
+    print_table(["Seed", "Accurate", "Of those, only `lower`", "Inaccurate, and not `lower`", "Covered"])
     for seed in seeds:
         accurate = lower = silent = covered = 0
         for case in cases():
@@ -22,8 +24,7 @@ def main(seeds: list[int]) -> None:
             accurate, lower = accurate + near, lower + (near and found.kind == "lower")
             silent += not near and found.kind != "lower"
             covered += found.low <= truth <= found.high
-            print(f"{case.name:45} {truth:.3f}  {str(found).splitlines()[0]}", "" if near else "inaccurate", flush=True)
-        print(f"Seed {seed}: {accurate} accurate, {lower} of them lower; {silent} wrong estimates; {covered} covered.")
+        print_row([str(count) for count in (seed, accurate, lower, silent, covered)])
 
 
 if __name__ == "__main__":

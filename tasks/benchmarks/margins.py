@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mitrain.margins import AllLayerMarginLoss, JacobianLoss, jacobian_penalty, measure
 from tasks.benchmarks.margin_loop import looped
 from tasks.margins.networks import Objective, cnn, layer_norm, mlp, plain
+from tasks.output import print_table
 
 EXAMPLES, BATCH = 2000, 128
 # The loop's time is proportional to its examples, so it is timed on these and scaled.
@@ -46,13 +47,14 @@ def peak_megabytes() -> float:
 def measuring() -> None:
     model, inputs = mlp(6, 256, inputs=784), torch.randn(10 * EXAMPLES, 784)
     labels = torch.cat([model(batch).argmax(dim=1) for batch in inputs.split(BATCH)])
-    before = peak_megabytes()
+    before, growth = peak_megabytes(), []
     for count in EXAMPLES, len(inputs):
         measure(model, inputs[:count], labels[:count], search_steps=1)
-        print(f"peak memory after {count:,} examples: +{peak_megabytes() - before:.0f} MB")
+        growth.append(f"{peak_megabytes() - before:.0f} MB for {count:,} examples")
+    print(f"Peak memory grows by {', and by '.join(growth)}.")
 
     inputs, labels = inputs[:EXAMPLES], labels[:EXAMPLES]
-    print(f"{'work':32} {'loop':>8} {'measure':>8}  speed-up")
+    rows = []
     for name, options in WORK.items():
         call = partial(measure, model, inputs, labels, **options)
         loop = partial(looped, model, inputs[:LOOPED], labels[:LOOPED], **options)
@@ -60,7 +62,8 @@ def measuring() -> None:
         np.testing.assert_allclose(found[:LOOPED], loop(), rtol=0.02, atol=1e-6)
         slow, fast = timed([loop, call], repeats=5)
         slow *= EXAMPLES / LOOPED
-        print(f"{name:32} {slow:6.2f} s {fast:6.2f} s  {slow / fast:7.1f}×")
+        rows.append([name, f"{slow:.1f} s", f"{fast:.2f} s", f"{slow / fast:.0f}×"])
+    print_table(["What is computed", "Loop", "`measure`", "Speed-up"], rows)
 
 
 def added(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
@@ -79,7 +82,6 @@ def step_times(model: nn.Module, inputs: Tensor) -> list[float]:
 
 
 def stepping() -> None:
-    print(f"{'step at batch 128':24} {'plain':>8}  JacobianLoss  + jacobian_penalty  AllLayerMarginLoss")
     kinds = {
         "none": (None, None),
         "BatchNorm": (nn.BatchNorm1d, nn.BatchNorm2d),
@@ -87,10 +89,11 @@ def stepping() -> None:
     }
     cases = [(f"MLP, {name}", mlp(6, 256, inputs=784, norm=norm), (784,)) for name, (norm, _) in kinds.items()]
     cases += [(f"CNN, {name}", cnn(32, norm), (1, 14, 14)) for name, (_, norm) in kinds.items()]
+    rows = []
     for name, model, shape in cases:
         base, *others = step_times(model, torch.randn(BATCH, *shape))
-        ratios = "".join(f"{each / base:{width}.2f}×" for each, width in zip(others, (13, 19, 19), strict=True))
-        print(f"{name:24} {1000 * base:5.1f} ms{ratios}")
+        rows.append([name, f"{1000 * base:.1f} ms", *(f"{each / base:.1f}×" for each in others)])
+    print_table(["Network, norm", "Plain step", "`JacobianLoss`", "`jacobian_penalty`", "`AllLayerMarginLoss`"], rows)
 
 
 if __name__ == "__main__":

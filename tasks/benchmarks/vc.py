@@ -6,8 +6,6 @@ python -m tasks.benchmarks.vc
 from __future__ import annotations
 
 import itertools
-import resource
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,6 +16,7 @@ from scipy.stats import entropy
 
 import mitrain
 from mitrain.learners.vc import Halfspaces, Intervals, Rectangles, Stumps, Thresholds
+from tasks.output import print_table
 
 NOISE = 0.1
 CLASSES = (
@@ -55,10 +54,6 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
     return float(np.median(seconds)), result
 
 
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
 def main() -> None:
     supersamples = []
 
@@ -71,17 +66,19 @@ def main() -> None:
 
     mitrain.audit_erm("thresholds", n=2, n_supersamples=1)
     fast, report = timed(lambda: mitrain.audit_erm("thresholds", recorded, n=20, n_masks="all", n_supersamples=1), 5)
-    print(f"Whole audit, all 2^20 masks of one supersample: {fast:.2f} s, process peak {peak_megabytes():.0f} MB")
     slow, cmi = timed(lambda: loop_over_masks(*supersamples[0]))
-    print(f"Python loop over those masks, for the CMI alone: {slow:.1f} s, {slow / fast:.0f}× as long")
-    print(f"CMI: {report.information['cmi'].value:.12f} from the audit, {cmi:.12f} from the loop")
-    for count in (1, 10):
-        options = {"n": 10_000, "noise": NOISE, "n_masks": 1000, "n_supersamples": count, "n_jobs": 1}
-        seconds, _ = timed(lambda options=options: mitrain.audit_erm("thresholds", **options), 3)
-        print(f"Whole audit, {count} × 1,000 masks at n = 10,000: {seconds:.2f} s")
+    np.testing.assert_allclose(report.information["cmi"].value, cmi)
+    options = {"n": 10_000, "noise": NOISE, "n_masks": 1000, "n_supersamples": 1, "n_jobs": 1}
+    sampled, _ = timed(lambda: mitrain.audit_erm("thresholds", **options), 3)
+    rows = [
+        ("thresholds, all 2^20 masks of one supersample", 20, fast),
+        ("a Python loop over those masks, for the CMI alone", 20, slow),
+        ("thresholds, 1,000 masks of one supersample", "10,000", sampled),
+    ]
     for kind, n in CLASSES:
         seconds, _ = timed(lambda kind=kind, n=n: mitrain.audit_erm(kind, n=n, noise=NOISE, n_jobs=1))
-        print(f"Default audit of {kind} at n = {n:,}: {seconds:.1f} s")
+        rows.append((f"`{kind}`, default settings", f"{n:,}", seconds))
+    print_table(["Audit", "n", "CPU seconds"], rows)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import time
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from mitrain.bounds import teacher_bound
 from mitrain.certify.teachers import QuantizedNetwork, QuantizedPrior, guess_and_check
+from tasks.output import FIGURES, print_table
 
 N, DELTA = 60, 0.05
 WIDTHS = (2, 4, 8, 16, 32)
@@ -25,16 +25,13 @@ POPULATION = np.array(list(itertools.product(np.arange(-31, 32, 2) / 16, repeat=
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=20, help="training sets for each width")
-    parser.add_argument("--figure", default="docs/figures/guess-and-check.png")
-    options, start = parser.parse_args(), time.process_time()
+    options, rows = parser.parse_args(), []
     labels, rng, table = TEACHER.predict(POPULATION), np.random.default_rng(0), []
     samples = rng.integers(len(labels), size=(options.samples, N))
-    print(f"n = {N}, δ = {DELTA}, best constant's error {min(labels.mean(), 1 - labels.mean()):.3f}")
-    print("width  parameters  mean risk  worst risk  mean certificate  teacher bound  all parameters  violations")
     for width in WIDTHS:
         prior, risks, certified = QuantizedPrior(inputs=2, hidden=(width,)), [], []
-        for seed, rows in enumerate(samples):
-            data = POPULATION[rows], labels[rows]
+        for seed, sample in enumerate(samples):
+            data = POPULATION[sample], labels[sample]
             draw = guess_and_check(prior, data, delta=DELTA, successes=3, max_guesses=10**8, seed=seed)
             risks.append(draw.network.error((POPULATION, labels)))
             certified.append(draw.risk_bound)
@@ -42,11 +39,10 @@ def main() -> None:
         counting = teacher_bound(prior.size, levels=3, n=N, delta=DELTA)
         violations = np.sum(np.array(risks) > np.minimum(certified, narrow))
         table.append((counting, narrow, np.mean(certified), np.mean(risks)))
-        print(
-            f"{width:5} {prior.size:11} {np.mean(risks):10.4f} {max(risks):11.4f} {np.mean(certified):17.3f} "
-            f"{narrow:14.3f} {counting:15.3f} {violations:11}",
-            flush=True,
-        )
+        values = np.mean(risks), max(risks), np.mean(certified), narrow, counting
+        rows.append([width, *(f"{value:.3f}" for value in values), f"{violations} of {len(risks)}"])
+    bounds = ["Mean certificate", "Teacher bound", "Bound from all parameters", "Risks above a bound"]
+    print_table(["Student width", "Mean risk", "Worst risk", *bounds], rows)
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     ax = figure.subplots()
     names = ("counting all the student's parameters", "teacher bound", "certificate (mean)", "risk (mean)")
@@ -57,8 +53,7 @@ def main() -> None:
     ax.set(xlabel="student width (the teacher's is 2)", ylabel="error", ylim=(0, 1.03))
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False, loc="upper left")
-    figure.savefig(options.figure, dpi=110)
-    print(f"CPU time: {time.process_time() - start:.0f} s")
+    figure.savefig(FIGURES / "guess-and-check.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """When does a posterior beat its learnt prior's hold-out bound?
 
-python -m tasks.certificates.learnt_prior [mnist.npz]
+python -m tasks.certificates.learnt_prior
 """
 
 from __future__ import annotations
 
-import argparse
 from functools import partial
 
 from sklearn.datasets import load_digits
@@ -13,27 +12,28 @@ from torch import nn
 
 from mitrain.certify import GaussianPosterior, LearntPrior, pac_bayes
 from tasks.data.mnist import load_mnist
+from tasks.output import print_table, rounded_up
 
 SHARES = (0.01, 0.05, 0.5, 0.8)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mnist", nargs="?", help="an .npz in Keras's layout; OpenML is used without one")
-    (images, labels), _ = load_mnist(parser.parse_args().mnist)
+    (images, labels), _ = load_mnist()
     pixels, digits = load_digits(return_X_y=True)
     halved = images.reshape(-1, 14, 2, 14, 2).mean((2, 4), dtype="float32").reshape(-1, 196) / 255
-    print("data     prior's share  hold-out  Gaussian (KL)    Laplace (KL)")
-    for name, data in (("digits", (pixels / 16, digits)), ("MNIST", (halved, labels))):
-        make_module = partial(nn.Linear, data[0].shape[1], 10)
+    rows = []
+    for name, data in (("digits", (pixels / 16, digits)), ("MNIST at 14 × 14", (halved, labels))):
+        make_module, cells = partial(nn.Linear, data[0].shape[1], 10), []
         for share in SHARES:
             prior = LearntPrior(fraction=share, steps=600, learning_rate=0.05)
             found = [
                 pac_bayes(make_module, data, prior=prior, posterior=posterior).certificate
                 for posterior in (GaussianPosterior(steps=1000), "laplace")
             ]
-            posteriors = "  ".join(f"{each.risk_bound:.5f} ({each.kl:5.1f})" for each in found)
-            print(f"{name:8} {share:13}  {found[0].hold_out_bound:.5f}   {posteriors}", flush=True)
+            lower = min(each.risk_bound for each in found)
+            cells.append(f"{rounded_up(found[0].hold_out_bound)}, {rounded_up(lower)}")
+        rows.append([name, *cells])
+    print_table(["Prior's share", *(f"{share:.0%}" for share in SHARES)], rows)
 
 
 if __name__ == "__main__":

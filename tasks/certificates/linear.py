@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -13,6 +11,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from mitrain.certify import EntropySGD, LaplacePosterior, PrivatePrior, pac_bayes
+from tasks.output import print_table, rounded_up
 
 # Covers choosing the best of the cases below, with room for repeating them.
 TRIED = 20
@@ -35,14 +34,11 @@ def cases() -> Iterator[tuple[str, str, tuple[Any, Any], dict[str, Any]]]:
 
 
 def main() -> None:
-    print("| Data | Setting | n | KL | Error on counted rows | Certificate | CPU s |\n" + "|---" * 7 + "|")
+    rows = []
     for name, setting, data, options in cases():
-        start = time.process_time()
         found = pac_bayes(partial(nn.Linear, data[0].shape[1], 10), data, tried=TRIED, **options).certificate
-        print(
-            f"| {name} | {setting} | {found.n:,} | {found.kl:.1f} | {found.sampled_error:.4f} "
-            f"| {math.ceil(found.risk_bound * 1e4) / 1e4:.4f} | {time.process_time() - start:.1f} |"
-        )
+        rows.append([name, setting, f"{found.kl:.1f}", f"{found.sampled_error:.4f}", rounded_up(found.risk_bound)])
+    print_table(["Data", "Setting", "KL", "Error on counted rows", "Certificate"], rows)
 
 
 if __name__ == "__main__":

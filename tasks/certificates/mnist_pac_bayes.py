@@ -1,6 +1,6 @@
 """PAC-Bayes certificates on MNIST: data-free priors, learnt priors and random labels.
 
-python -m tasks.certificates.mnist_pac_bayes [--mnist mnist.npz] [--only data-free learnt random-labels] [--out FOLDER]
+python -m tasks.certificates.mnist_pac_bayes [--only data-free learnt random-labels] [--out FOLDER]
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from torch.nn import functional
 from mitrain.certify import GaussianPosterior, LearntPrior, pac_bayes
 from tasks.data.mnist import load_mnist
 from tasks.data.scattering import scatter
+from tasks.output import print_table, rounded_up
 
 DELTA = 0.035
 # Covers choosing the best of the cases below, with room for repeating them.
@@ -83,11 +84,10 @@ CASES = (
 def main() -> None:
     studies = list(dict.fromkeys(case.study for case in CASES))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--mnist", type=Path, help="an .npz in Keras's layout; without it, MNIST comes from OpenML")
     parser.add_argument("--only", nargs="+", choices=studies, default=studies)
     parser.add_argument("--out", type=Path, help="a folder for each predictor and its report")
     arguments = parser.parse_args()
-    splits = load_mnist(arguments.mnist)
+    splits = load_mnist()
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
 
@@ -97,8 +97,7 @@ def main() -> None:
             scatter(images) if kind == "scattering" else torch.tensor(images)[:, None] / 255 for images, _ in splits
         ]
 
-    print("| Study | Model | Prior | n | KL | Error on counted rows | Test error | Certificate | Hold-out | CPU s |")
-    print("|---" * 10 + "|")
+    rows = []
     for case in (case for case in CASES if case.study in arguments.only):
         start, labels = time.process_time(), [labels for _, labels in splits]
         if case.study == "random-labels":
@@ -115,17 +114,20 @@ def main() -> None:
             tried=TRIED,
         )
         found, model = predictor.certificate, f"{case.make_module.__name__} on {case.features}"
-        print(
-            f"| {case.study} | {model} | {found.prior} | {found.n:,} | {found.kl:,.1f} | {found.sampled_error:.4f} "
-            f"| {predictor.error(test, passes=3):.4f} | {rounded_up(found.risk_bound)} "
-            f"| {rounded_up(found.hold_out_bound)} | {time.process_time() - start:.0f} |"
+        rows.append(
+            [
+                model.replace("_", " ") + (", random labels" if case.study == "random-labels" else ""),
+                found.prior,
+                f"{found.kl:,.1f}",
+                f"{predictor.error(test, passes=3):.4f}",
+                f"**{rounded_up(found.risk_bound)}**",
+                "" if found.hold_out_bound is None else rounded_up(found.hold_out_bound),
+                f"{time.process_time() - start:.0f}",
+            ]
         )
         for suffix in (".npz", ".html") if arguments.out else ():
             predictor.save(arguments.out / f"{case.study}-{case.features}-{found.prior}{suffix}")
-
-
-def rounded_up(bound: float | None) -> str:
-    return "" if bound is None else f"{np.ceil(bound * 1e4) / 1e4:.4f}"
+    print_table(["Model", "Prior", "KL", "Test error", "Certificate", "Prior's hold-out bound", "CPU s"], rows)
 
 
 if __name__ == "__main__":

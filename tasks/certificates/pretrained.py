@@ -1,16 +1,15 @@
 """Pretrained image and text models, certified by compression and on held-out rows. Needs transformers.
 
-python -m tasks.certificates.pretrained [--fashion FOLDER] [--wordnet FOLDER]
+python -m tasks.certificates.pretrained [--wordnet FOLDER]
 
-The folders are those of Debian's dataset-fashion-mnist (Xiao, Rasul and Vollgraf 2017; MIT) and wordnet-base
-(Princeton University). Both certificates of a task use the same rows: compression trains on all and counts all, and
-the hold-out bound is that of a logistic regression on the same features, trained on four fifths.
+The tasks are Fashion-MNIST, and WordNet's definitions (Princeton University; Debian's wordnet-base). Both certificates
+of a task use the same rows: compression trains on all and counts all, and the hold-out bound is that of a logistic
+regression on the same features, trained on four fifths.
 """
 
 from __future__ import annotations
 
 import argparse
-import gzip
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +22,8 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
 from mitrain.certify import compress, hold_out
+from tasks.data.mnist import load_fashion
+from tasks.output import print_table, rounded_up
 
 IMAGE_MODEL, TEXT_MODEL = "microsoft/resnet-18", "sentence-transformers/all-MiniLM-L6-v2"
 # WordNet's lexicographer files for animals, artifacts, people and plants.
@@ -54,16 +55,6 @@ class ImageEncoder(nn.Module):
         return nn.functional.normalize(self.layers(colour))
 
 
-def fashion(folder: Path) -> list[tuple[Any, Any]]:
-    def read(name: str, header: int) -> np.ndarray:
-        return np.frombuffer(gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes()), np.uint8, offset=header)
-
-    return [
-        (read(f"{part}-images-idx3", 16).reshape(-1, 28, 28).astype(np.float32), read(f"{part}-labels-idx1", 8))
-        for part in ("train", "t10k")
-    ]
-
-
 def glosses(folder: Path) -> list[tuple[Any, Any]]:
     """A noun's definition, and which kind of thing it is."""
     lines = [line for line in (folder / "data.noun").read_text().splitlines() if line[0] != " "]
@@ -75,35 +66,40 @@ def glosses(folder: Path) -> list[tuple[Any, Any]]:
     return [(tokens[:GLOSSES], labels[:GLOSSES]), (tokens[GLOSSES:], labels[GLOSSES:])]
 
 
-def study(name: str, make_encoder: Callable[[], nn.Module], train: tuple[Any, Any], test: tuple[Any, Any]) -> None:
+def study(name: str, make_encoder: Callable[[], nn.Module], train: tuple[Any, Any], test: tuple[Any, Any]) -> list[str]:
     (rows, labels), encoder = train, make_encoder().eval().requires_grad_(False)
     with torch.no_grad():
         features = torch.cat([encoder(block) for block in torch.tensor(rows).split(256)]).numpy()
     cut = len(rows) * 4 // 5
     fitted = LogisticRegression(C=10, max_iter=200).fit(features[:cut], labels[:cut])
     held = hold_out(fitted, (features[cut:], labels[cut:]))
-    print(f"{name}: hold-out error {held.sample_risk:.4f}, bound {held.risk_bound:.5f}", flush=True)
     start, shape = time.process_time(), (features.shape[1], int(labels.max()) + 1)
     model = compress(lambda: nn.Sequential(encoder, nn.Linear(*shape)), train)
-    print(
-        f"{name}: {model.bits // 8} bytes, training error {model.certificate.sample_risk:.4f}, certificate "
-        f"{model.risk_bound:.5f}, {time.process_time() - start:.0f} CPU s, "
-        f"test error {hold_out(model, test).sample_risk:.4f}",
-        flush=True,
-    )
+    seconds = time.process_time() - start
+    errors = model.certificate.sample_risk, hold_out(model, test).sample_risk
+    return [
+        name,
+        f"{len(rows):,}",
+        f"{model.bits // 8} B",
+        *(f"{error:.4f}" for error in errors),
+        f"**{rounded_up(model.risk_bound)}**",
+        rounded_up(held.risk_bound),
+        f"{seconds:.0f}",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--fashion", type=Path, help="such as /usr/share/datasets/fashion-mnist")
-    parser.add_argument("--wordnet", type=Path, help="such as /usr/share/wordnet")
-    arguments = parser.parse_args()
-    if not (arguments.fashion or arguments.wordnet):
-        parser.error("Name at least one folder.")
-    if arguments.wordnet:
-        study("WordNet", SentenceEncoder, *glosses(arguments.wordnet))
-    if arguments.fashion:
-        study("Fashion-MNIST", ImageEncoder, *fashion(arguments.fashion))
+    parser.add_argument("--wordnet", type=Path, default=Path("/usr/share/wordnet"), help="the folder of data.noun")
+    texts = glosses(parser.parse_args().wordnet)
+    fashion = [(images.astype(np.float32), labels) for images, labels in load_fashion()]
+    print_table(
+        ["Task and backbone", "Rows", "File", "Training error", "Test error", "Certificate", "Hold-out bound", "CPU s"],
+        [
+            study("Fashion-MNIST, three stages of ResNet-18", ImageEncoder, *fashion),
+            study("WordNet definitions in four classes, MiniLM-L6", SentenceEncoder, *texts),
+        ],
+    )
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ remaining mass, which is of order m^(−1/p).
 from __future__ import annotations
 
 import argparse
-import time
 
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from mitrain.certify.teachers import data_complexity, fit_growth
+from tasks.output import FIGURES, print_table
 
 DIMENSION = 8
 ROWS = 2_000_000
@@ -32,8 +32,7 @@ def symbols(p: float, rng: np.random.Generator) -> tuple[NDArray[np.float64], ND
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", type=int, default=10, help="independent problems for each p")
-    parser.add_argument("--figure", default="docs/figures/teacher-growth.png")
-    options, start = parser.parse_args(), time.process_time()
+    options, rows = parser.parse_args(), []
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     ax = figure.subplots()
     for (p, widths), colour in zip(WIDTHS.items(), COLOURS, strict=True):
@@ -47,22 +46,24 @@ def main() -> None:
                     errors.append(error.value)
             singles += [result.growth.p] if result.growth else []
         growth = fit_growth(sizes, errors)
-        print(f"p = {p}: pooled {growth.p}, {growth.family}, off by {growth.p.value / p - 1:+.0%}")
-        print(*(f"  one problem: {single}" for single in singles), sep="\n")
         close = sum(abs(single.value / p - 1) <= 0.25 for single in singles)
         covered = sum(single.low <= p <= single.high for single in singles)
-        print(f"  of {options.problems} problems, {close} within 25% and {covered} covered", flush=True)
+        unbounded = sum(np.isinf(single.high) for single in singles)
+        values = [single.value for single in singles]
+        counts = (f"{count} of {options.problems}" for count in (close, covered, unbounded))
+        rows.append([p, growth.p, f"{min(values):.2f} to {max(values):.2f}", *counts])
         ends = [min(sizes), max(sizes)]
         ax.loglog(sizes, errors, "o", color=colour, markersize=4, alpha=0.6)
         label = f"p = {p:g}, fitted {growth.p.value:.2f}"
         ax.loglog(ends, [growth.excess_risk(size) for size in ends], color=colour, label=label)
+    counted = ["Problems within 25%", "Intervals that hold p", "Intervals with no upper end"]
+    print_table(["True p", "Fitted to all problems", "Fitted to one problem", *counted], rows)
     ax.set_xticks(TICKS, map(str, TICKS))
     ax.set_xticks([], minor=True)
     ax.set(xlabel="teacher size m (4-bit parameters)", ylabel="held-out error")
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False, loc="lower right")
-    figure.savefig(options.figure, dpi=110)
-    print(f"CPU time: {time.process_time() - start:.0f} s")
+    figure.savefig(FIGURES / "teacher-growth.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ from tasks.data.mnist import load_mnist
 CONVOLUTIONS = ((32, 4, 2, 1), (32, 4, 2, 1), (64, 3, 2, 0), (256, 3, 1, 0))
 
 
-def fours_and_nines(path: str | None) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+def fours_and_nines() -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     """Standardized training images, shaped (rows, 1, 28, 28), with 1 for a nine."""
-    (images, labels), _ = load_mnist(path)
+    (images, labels), _ = load_mnist()
     keep = np.isin(labels, (4, 9))
     pixels = images[keep, None].astype(np.float32)
     return (pixels - pixels.mean()) / pixels.std(), (labels[keep] == 9).astype(np.int64)

@@ -6,7 +6,6 @@ ReLU networks of width 64 are trained on 1,000 MNIST digits to the same training
 from __future__ import annotations
 
 import copy
-import time
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,24 +13,24 @@ import torch
 from scipy import stats
 
 from mitrain.margins import measure
-from tasks.margins.networks import BLUE, FIGURES, GREEN, GREY, ORANGE, error, fit, mlp, parser, small_mnist, subset
+from tasks.data.mnist import load_mnist
+from tasks.margins.networks import BLUE, GREEN, GREY, ORANGE, fit, mlp, shrunk, subset
+from tasks.output import FIGURES, print_table
 
 DEPTHS, SEEDS = np.arange(2, 17, 2), 3
 MEASURES = {"full spectral": GREY, "spectral": ORANGE, "data-dependent": BLUE, "all-layer": GREEN}
 
 
 def main() -> None:
-    train, test = small_mnist(parser(__doc__).parse_args().mnist)
+    train, _ = shrunk(load_mnist())
     values = np.empty((len(MEASURES), len(DEPTHS), SEEDS))
-    print("depth  worst loss  test error  " + "  ".join(f"{name:>14}" for name in MEASURES))
+    worst_loss = 0.0
     for row, depth in enumerate(DEPTHS):
-        losses, errors = [], []
         for seed in range(SEEDS):
             torch.manual_seed(seed)
             sample, model = subset(train, 1000, seed), mlp(int(depth), 64)
             start = copy.deepcopy(model)
-            losses.append(fit(model, sample))
-            errors.append(error(model, test))
+            worst_loss = max(worst_loss, fit(model, sample))
             result = measure(model, *sample, radius=0, reference=start)
             values[:, row, seed] = (
                 result.full_spectral_measure,
@@ -39,24 +38,24 @@ def main() -> None:
                 result.leading_term,
                 result.all_layer_measure,
             )
-        means = "  ".join(f"{mean:14.4g}" for mean in stats.gmean(values[:, row], axis=1))
-        print(f"{depth:5}  {max(losses):10.4f}  {np.mean(errors):10.3f}  {means}")
 
     figure, ax = plt.subplots(figsize=(5.5, 3.6), layout="constrained")
-    depths = np.repeat(DEPTHS, SEEDS)
+    depths, rows, shown = np.repeat(DEPTHS, SEEDS), [], np.isin(DEPTHS, (2, 4, 8, 12, 16))
     for (name, colour), series in zip(MEASURES.items(), values, strict=True):
         exponential, power = (stats.linregress(x, np.log(series.ravel())) for x in (depths, np.log(depths)))
-        print(
-            f"{name}: as an exponential, ×{np.exp(exponential.slope):.2f} a layer (R² {exponential.rvalue**2:.3f}); "
-            f"as a power, depth^{power.slope:.2f} (R² {power.rvalue**2:.3f})"
-        )
+        if exponential.rvalue > power.rvalue:
+            growth = f"exponential, ×{np.exp(exponential.slope):.1f} a layer"
+        else:
+            growth = f"power, depth^{power.slope:.1f}"
+        rows.append([name, *stats.gmean(series, axis=1)[shown], growth])
         ax.plot(DEPTHS, stats.gmean(series, axis=1), color=colour, label=name)
         ax.plot(depths, series.ravel(), ".", color=colour, alpha=0.6)
+    print_table(["Measure", *(f"Depth {depth}" for depth in DEPTHS[shown]), "Better fit"], rows)
+    print(f"\nThe largest training loss is {worst_loss:.3f}.")
     ax.set(xlabel="depth (weight layers)", ylabel="complexity measure", yscale="log", xticks=DEPTHS)
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False)
     figure.savefig(FIGURES / "margin_depth.png", dpi=110)
-    print(f"CPU time {time.process_time():.0f} s")
 
 
 if __name__ == "__main__":

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import gzip
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,53 +13,27 @@ from scipy import stats
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tasks.data.mnist import load_mnist
+from tasks.data.mnist import Split, load_fashion
 
 Examples = tuple[Tensor, Tensor]
 Objective = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
-FIGURES = Path(__file__).parents[2] / "docs" / "figures"
 BLUE, ORANGE, GREEN, GREY = "#0072B2", "#D55E00", "#009E73", "#666666"
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
-    options = argparse.ArgumentParser(description=description)
-    options.add_argument("--mnist", type=Path, help="mnist.npz in Keras's layout; fetched from OpenML if left out")
-    return options
-
-
-def small_mnist(path: Path | None) -> tuple[Examples, Examples]:
-    """MNIST's training and test sets, averaged down to 14 × 14 pixels in [0, 1]."""
+def shrunk(splits: tuple[Split, Split]) -> tuple[Examples, Examples]:
+    """The training and test sets, averaged down to 14 × 14 pixels in [0, 1]."""
     train, test = (
         (functional.avg_pool2d(torch.tensor(images)[:, None] / 255, 2), torch.tensor(labels))
-        for images, labels in load_mnist(path)
+        for images, labels in splits
     )
     return train, test
 
 
 def small_fashion(description: str | None) -> tuple[Examples, Examples]:
-    """Fashion-MNIST (Xiao, Rasul and Vollgraf 2017; MIT licence), likewise, from the command line's folder."""
-    options = argparse.ArgumentParser(description=description)
-    options.add_argument(
-        "--fashion",
-        type=Path,
-        default=Path("/usr/share/datasets/fashion-mnist"),
-        help="the folder of the four idx .gz files; by default that of Debian's package dataset-fashion-mnist",
-    )
-    folder = options.parse_args().fashion
-
-    def read(name: str, header: int) -> Tensor:
-        content = gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes())
-        return torch.tensor(np.frombuffer(content, np.uint8, offset=header))
-
-    train, test = (
-        (
-            functional.avg_pool2d(read(f"{part}-images-idx3", 16).view(-1, 1, 28, 28) / 255, 2),
-            read(f"{part}-labels-idx1", 8).long(),
-        )
-        for part in ("train", "t10k")
-    )
-    return train, test
+    """Fashion-MNIST, shrunk, for a script whose only option is --help."""
+    argparse.ArgumentParser(description=description).parse_args()
+    return shrunk(load_fashion())
 
 
 def subset(examples: Examples, size: int, seed: int) -> Examples:

@@ -8,7 +8,6 @@ is also taken within each noise level, where only the architecture varies, and w
 from __future__ import annotations
 
 import itertools
-import time
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -19,20 +18,9 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from mitrain.margins import measure
-from tasks.margins.networks import (
-    BLUE,
-    FIGURES,
-    GREEN,
-    GREY,
-    ORANGE,
-    Examples,
-    error,
-    fit,
-    mlp,
-    parser,
-    small_mnist,
-    subset,
-)
+from tasks.data.mnist import load_mnist
+from tasks.margins.networks import BLUE, GREEN, GREY, ORANGE, Examples, error, fit, mlp, shrunk, subset
+from tasks.output import FIGURES, print_table
 
 DEPTHS, WIDTHS, NOISES = (2, 3, 5, 8), (64, 96, 160), (0.0, 0.1, 0.2, 0.3)
 PLOTTED = ("spectral", "data-dependent", "all-layer")
@@ -80,15 +68,14 @@ def draw(table: pd.DataFrame) -> None:
 
 
 def main() -> None:
-    train, test = small_mnist(parser(__doc__).parse_args().mnist)
+    train, test = shrunk(load_mnist())
     sample, rows = subset(train, 1000, seed=0), []
     for seed, design in enumerate(itertools.product(DEPTHS, WIDTHS, NOISES)):
         torch.manual_seed(seed)
         rows.append(network_row(sample, test, *design))
     table = pd.DataFrame(rows)
-    print(table.to_string(float_format="{:.4g}".format))
     draw(table)
-    print(f"{'measure':17} τ, with a 95% bootstrap interval over networks; mean τ within a noise level; within a depth")
+    ranks = []
     for name in table.columns.drop(["depth", "width", "noise", "loss", "test error"]):
         pair = table[name].to_numpy(), table["test error"].to_numpy()
         low, high = stats.bootstrap(
@@ -98,8 +85,9 @@ def main() -> None:
             np.mean([tau(group[name], group["test error"]) for _, group in table.groupby(held)])
             for held in ("noise", "depth")
         )
-        print(f"{name:17} {tau(*pair):5.2f} [{low:.2f}, {high:.2f}]  {by_noise:5.2f}  {by_depth:5.2f}")
-    print(f"CPU time {time.process_time():.0f} s")
+        ranks.append([name, f"{tau(*pair):.2f} [{low:.2f}, {high:.2f}]", f"{by_noise:.2f}", f"{by_depth:.2f}"])
+    print_table(["Measure", "All networks", "Mean within a noise level", "Mean within a depth"], ranks)
+    print(f"\nThe largest training loss is {table['loss'].max():.3f}.")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ the test set.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -29,6 +28,7 @@ from tasks.margins.networks import (
     small_fashion,
     subset,
 )
+from tasks.output import print_table
 
 SIZE, VALIDATION, EPOCHS, BATCH, SEEDS, RATE = 1000, 5000, 30, 50, 5, 0.1
 
@@ -49,13 +49,17 @@ class Candidate:
         return ", ".join(f"{key} {value:g}" for key, value in ({"weight decay": self.decay} | knobs).items())
 
 
-SETTINGS = {"no augmentation": Setting(nn.BatchNorm2d, augment=False), "LayerNorm": Setting(layer_norm, augment=True)}
+SETTINGS = {
+    "BatchNorm, no augmentation": Setting(nn.BatchNorm2d, augment=False),
+    "LayerNorm, random shifts": Setting(layer_norm, augment=True),
+}
 METHODS = {
     "baseline": [Candidate()],
     "tuned weight decay": [Candidate(decay=decay) for decay in (0.002, 0.005, 0.012, 0.03)],
     "Jacobian penalty": [Candidate(JacobianLoss(strength=strength)) for strength in (0.001, 0.005, 0.02, 0.1)],
     "all-layer margin": [Candidate(AllLayerMarginLoss(margin=margin)) for margin in (0.004, 0.01, 0.025, 0.06)],
 }
+RIVALS = "baseline", "tuned weight decay"
 
 
 def shifted(images: Tensor) -> Tensor:
@@ -88,19 +92,16 @@ def main() -> None:
     validation = images[:VALIDATION], labels[:VALIDATION]
     tuning, *samples = zip(images[VALIDATION:].split(SIZE), labels[VALIDATION:].split(SIZE), strict=True)
     for name, setting in SETTINGS.items():
-        print(name)
-        chosen, errors = {}, {}
+        rows, errors = [], {}
         for method, grid in METHODS.items():
             scores = [error(trained(setting, candidate, tuning, seed=0), validation) for candidate in grid]
-            chosen[method] = grid[int(np.argmin(scores))]
-            print(f"  {method}: chose {chosen[method]} from validation errors {scores}")
-        for method, best in chosen.items():
+            best = grid[int(np.argmin(scores))]
             models = (trained(setting, best, samples[seed], seed + 1) for seed in range(SEEDS))
-            errors[method] = np.array([100 * error(model, test) for model in models])
-            print(f"  {method}: test error {mean_and_interval(errors[method])}%, {errors[method].round(2)}")
-            for rival in list(errors)[:-1][:2]:
-                print(f"    {mean_and_interval(errors[rival] - errors[method])} points below the {rival}")
-    print(f"CPU time {time.process_time():.0f} s")
+            own = np.array([100 * error(model, test) for model in models])
+            gains = [mean_and_interval(errors[rival] - own) if rival in errors else "" for rival in RIVALS]
+            errors[method] = own
+            rows.append([method, str(best), mean_and_interval(own), *gains])
+        print_table([name, "Chosen", "Test error, %", *(f"Gain over {rival}" for rival in RIVALS)], rows)
 
 
 if __name__ == "__main__":

@@ -6,14 +6,13 @@ images, and adversarial training gets as many candidates of weight decay. The wi
 
 from __future__ import annotations
 
-import time
-
 import numpy as np
 import torch
 from torch import nn
 
 from mitrain.margins import RobustMarginLoss, measure
 from tasks.margins.networks import Examples, Objective, error, mean_and_interval, mlp, plain, small_fashion, subset
+from tasks.output import print_table
 
 SIZE, VALIDATION, EPOCHS, BATCH, SEEDS, RADIUS, ATTACK_STEPS = 1000, 3000, 40, 100, 5, 0.03, 20
 
@@ -61,7 +60,7 @@ def main() -> None:
     images, labels = subset(train, len(train[1]), seed=0)
     validation = images[:VALIDATION], labels[:VALIDATION]
     tuning, *samples = zip(images[VALIDATION:].split(SIZE), labels[VALIDATION:].split(SIZE), strict=True)
-    attacked = {}
+    attacked, table = {}, []
     for method, grid in METHODS.items():
         scores = [attacked_error(trained(*candidate, tuning, seed=0), validation) for candidate in grid]
         rows = []
@@ -70,12 +69,10 @@ def main() -> None:
             margins = measure(model, *sample, radius=RADIUS, norm="linf").robust_all_layer_margin
             rows.append((100 * error(model, test), 100 * attacked_error(model, test), np.median(margins)))
         clean, attacked[method], margin = np.array(rows).T
-        print(
-            f"{method}: test error {mean_and_interval(clean)}%, under attack {mean_and_interval(attacked[method])}%, "
-            f"median robust margin {margin.mean():.3f}; validation errors {np.round(scores, 4)}"
-        )
-    print(f"{mean_and_interval(attacked['adversarial'] - attacked['robust margin'])} points below adversarial training")
-    print(f"CPU time {time.process_time():.0f} s")
+        table.append([method, mean_and_interval(clean), mean_and_interval(attacked[method]), f"{margin.mean():.3f}"])
+    print_table(["Training", "Test error, %", "Under attack, %", "Median robust margin"], table)
+    excess = mean_and_interval(attacked["robust margin"] - attacked["adversarial"])
+    print(f"\nUnder attack, the robust margin's error minus that of adversarial training is {excess} points.")
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ import numpy as np
 from sklearn.datasets import load_breast_cancer
 
 import mitrain
+from tasks.output import print_table
 
 BUDGETS = (10, 20, 40, 80, 150, 300)
-SEEDS = 20
+SEEDS = 10
 
 
 def ridge(penalty: float):
@@ -30,22 +31,25 @@ def width(found: mitrain.Estimate) -> float:
 def main() -> None:
     X, y = load_breast_cancer(return_X_y=True)
     data = np.column_stack([(X - X.mean(axis=0)) / X.std(axis=0), np.ones(len(y))]), y
-    print(f"Medians over {SEEDS} seeds\n| Budget | {' | '.join(map(str, BUDGETS))} |")
+    rows = []
     for n in (0.5, 0.9):
         reports = [[mitrain.audit(ridge(1), data, n=n, budget=b, seed=s) for s in range(SEEDS)] for b in BUDGETS]
         for name, figure in (
-            ("width", lambda r: width(r.risks.gap)),
-            ("headline", lambda r: r.metrics()["bound_high"]),
+            ("width of the gap's interval", lambda r: width(r.risks.gap)),
+            ("headline bound", lambda r: r.metrics()["bound_high"]),
         ):
-            cells = (f"{np.median([figure(report) for report in row]):.4f}" for row in reports)
-            print(f"| n = {n}: {name} | {' | '.join(cells)} |")
+            medians = (np.median([figure(report) for report in row]) for row in reports)
+            rows.append([f"n = {n}: {name}", *medians])
+    print_table(["Budget", *map(str, BUDGETS)], rows)
+    gains = {}
     for n in (100, 0.5, 0.9):
         ratios = []
         for seed in range(SEEDS):
             result = mitrain.compare({"a": ridge(1), "b": ridge(2)}, data, n=n, budget=50, seed=seed)
             apart = np.hypot(*(width(report.risks.test) for report in result.reports.values()))
             ratios.append(apart / width(result.differences[0].test))
-        print(f"n = {n}: pairing narrows the interval {np.median(ratios):.1f}-fold, for penalties 1 and 2")
+        gains[f"n = {n}"] = f"{np.median(ratios):.1f}×"
+    print_table(["Comparing penalties 1 and 2", *gains], [["pairing narrows the interval by", *gains.values()]])
 
 
 if __name__ == "__main__":

@@ -45,7 +45,6 @@ def main() -> None:
         guessed = float((surprise.argmin(axis=-1) == pairs.masks).mean())
         rows.append((epochs, measured.train, measured.test, measured.gap, at.information["e_cmi"], guessed))
     print_table(["Epochs", "Training loss", "Held-out loss", "Gap", "e-CMI", "Members guessed"], rows)
-    print(report.conclusion)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """MNIST 4 v 9 with the CNN of Harutyunyan et al. (2021): their plug-in f-CMI bound, and mitrain's estimates beside it.
 
-    python -m tasks.studies.mnist --device cuda --sizes 75 250 1000 --store mnist-runs
-    python -m tasks.studies.mnist --store mnist-runs             # on a CPU: hours, and it resumes if interrupted
+    python -m tasks.studies.mnist                                # n = 75 alone, which a CPU can do
+    python -m tasks.studies.mnist --device cuda --sizes 75 250 1000 --reference --store mnist-runs
 
-At n = 75, 300 masks on one supersample are the reference for the ten sets of 30 masks that they contain.
+With --reference, 300 masks on one supersample at n = 75 judge the ten sets of 30 masks that they contain.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def train(options: argparse.Namespace, n: int, supersamples: int, masks: int) ->
         device=options.device,
         memory_budget=options.gigabytes * 1e9,
     )
-    data = fours_and_nines(options.mnist)
+    data = fours_and_nines()
     return mitrain.rerun(learner, data, n=n, n_supersamples=supersamples, n_masks=masks, n_resamples=0, store=store)
 
 
@@ -118,8 +118,8 @@ def off_by(value: float, target: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sizes", type=int, nargs="+", choices=PUBLISHED, default=[75, 250])
-    parser.add_argument("--mnist", help="an .npz in Keras's layout; else MNIST comes from OpenML")
+    parser.add_argument("--sizes", type=int, nargs="+", choices=PUBLISHED, default=[75])
+    parser.add_argument("--reference", action="store_true", help="train the reference too, and redraw the chart")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--gigabytes", type=float, default=8, help="the memory budget on the device")
     parser.add_argument("--epochs", type=int, default=200)
@@ -128,12 +128,12 @@ def main() -> None:
     options = parser.parse_args()
     if options.no_training and not options.store:
         parser.error("--no-training needs --store.")
-    reference = train(options, 75, 1, REFERENCE_MASKS)
     recorded = [train(options, n, 5, MASKS) for n in options.sizes]
     figure, (left, right) = panels(2)
     compare_with_the_paper(left, options.sizes, recorded)
-    compare_with_the_reference(right, reference)
-    save(figure, "study-mnist")
+    if options.reference:
+        compare_with_the_reference(right, train(options, 75, 1, REFERENCE_MASKS))
+        save(figure, "study-mnist")
 
 
 if __name__ == "__main__":

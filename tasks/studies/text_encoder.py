@@ -91,13 +91,12 @@ def main() -> None:
         return
     rows = []
     for method, encoder_lr in (("linear probe", 0.0), ("LoRA", 3e-3), ("full", 1e-4)):
-        start, store = time.process_time(), options.store and options.store / method
+        store = options.store and options.store / method
         design = {"n_supersamples": 2, "n_masks": options.masks, "n_resamples": 0, "n_jobs": options.jobs}
         report = mitrain.audit(learner(method, encoder_lr), data, n=N, store=store, **design)
         weights = sum(weight.numel() for weight in Classifier(method).parameters() if weight.requires_grad)
         measured, information = report.designs["supersample"], report.information["e_cmi"]
         rows.append((method, f"{weights:,}", measured.train, measured.test, measured.gap, information))
-        print(f"{method}, {time.process_time() - start:.0f} CPU seconds. {report.conclusion}", flush=True)
     print_table(["Method", "Weights", "Training error", "Held-out error", "Gap", "e-CMI"], rows)
 
 

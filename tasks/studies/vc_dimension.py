@@ -1,12 +1,11 @@
 """The CMI of globally consistent ERMs against the VC dimension of their classes.
 
-python -m tasks.studies.vc_dimension [figure.png]
+python -m tasks.studies.vc_dimension
 """
 
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -16,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 import mitrain
 from mitrain.bounds import vc_cmi
 from mitrain.learners.vc import Halfspaces, Intervals, Rectangles, Stumps, Thresholds
+from tasks.output import FIGURES, print_table
 
 SMALL, LARGE = 10, 200
 STYLES = {
@@ -40,9 +40,6 @@ SAMPLED = [
 
 
 def draw(axes: Any, family: str, reports: list[Any]) -> None:
-    for report in reports:
-        setup = report.setup
-        print(f"n = {setup['n']}, {setup['class']}, d = {setup['dimension']}: {report.information['cmi']}")
     cmis = [report.information["cmi"] for report in reports]
     value, low, high = np.array([(cmi.value, cmi.low, cmi.high) for cmi in cmis]).T
     colour, marker = STYLES[family]
@@ -50,13 +47,18 @@ def draw(axes: Any, family: str, reports: list[Any]) -> None:
     axes.errorbar(dimensions, value, [value - low, high - value], color=colour, marker=marker, capsize=2, label=family)
 
 
-def main(path: str = "docs/figures/vc_dimension.png") -> None:
+def main() -> None:
+    rows = []
     figure, (small, large) = plt.subplots(1, 2, figsize=(10, 4.2), layout="constrained")
     for family, classes, sampled in zip(STYLES, ENUMERATED, SAMPLED, strict=True):
         count = 10 if family in ("Rectangles", "Halfspaces") else 100
         options = {"n": SMALL, "noise": 0.1, "n_masks": "all", "n_supersamples": count}
         draw(small, family, [mitrain.audit_erm(kind, **options) for kind in classes])
-        draw(large, family, [mitrain.audit_erm(kind, n=LARGE, n_masks=m, n_supersamples=8) for kind, m in sampled])
+        reports = [mitrain.audit_erm(kind, n=LARGE, n_masks=masks, n_supersamples=8) for kind, masks in sampled]
+        draw(large, family, reports)
+        cells = (f"{report.information['cmi'].value:.2f} (d = {report.setup['dimension']})" for report in reports)
+        rows.append([family, ", ".join(cells)])
+    print_table(["Class", f"CMI at n = {LARGE}, at most, for each VC dimension d"], rows)
 
     for axes, n, largest in ((small, SMALL, 8), (large, LARGE, 6)):
         dimensions = np.arange(1, largest + 1)
@@ -72,8 +74,8 @@ def main(path: str = "docs/figures/vc_dimension.png") -> None:
         name: handle for axes in (small, large) for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     figure.legend(entries.values(), entries.keys(), frameon=False, loc="outside lower center", ncols=4)
-    figure.savefig(path, dpi=110)
+    figure.savefig(FIGURES / "vc_dimension.png", dpi=110)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

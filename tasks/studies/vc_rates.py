@@ -1,11 +1,10 @@
 """How the gap of ERM on noisy thresholds, and its bounds, fall from n = 10 to 100,000.
 
-python -m tasks.studies.vc_rates [figure.png]
+python -m tasks.studies.vc_rates
 """
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -14,6 +13,7 @@ from scipy.optimize import brentq
 
 import mitrain
 from mitrain.bounds import bernstein_expected, cmi_root, vc_cmi
+from tasks.output import FIGURES, print_table
 
 NOISE = 0.1
 SIZES = np.array([10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000])
@@ -35,34 +35,38 @@ def slope(values: Any) -> float:
 
 def draw(axes: Any, label: str, numbers: list[Any], colour: str) -> None:
     value, low, high = np.array([(number.value, number.low, number.high) for number in numbers]).T
-    print(f"{label}: slope {slope(value):.3f}")
     axes.plot(SIZES, value, "o-", color=colour, markersize=3.5, label=f"{label} (slope {slope(value):.2f})")
     axes.fill_between(SIZES, low, high, color=colour, alpha=0.2, linewidth=0)
 
 
-def main(path: str = "docs/figures/vc_rates.png") -> None:
-    reports = []
-    for n in SIZES.tolist():
-        report = mitrain.audit_erm("thresholds", n=n, noise=NOISE, n_supersamples=200 if n < 1000 else 20, seed=n)
-        reports.append(report)
-        gap, cmi, bounds = report.designs["supersample"].gap, report.information["cmi"], report.bounds
-        root, fast = bounds["cmi_root"].value, bounds["bernstein_expected"].value
-        print(f"n = {n:>7,}: gap {gap.value:.3g}, root {root:.3g}, fast rate {fast:.3g}, CMI {cmi}")
-
+def main() -> None:
+    reports = [
+        mitrain.audit_erm("thresholds", n=n, noise=NOISE, n_supersamples=200 if n < 1000 else 20, seed=n)
+        for n in SIZES.tolist()
+    ]
     figure, (measured, capped) = plt.subplots(1, 2, figsize=(10, 4.2), sharey=True, layout="constrained")
     gaps = [report.designs["supersample"].gap for report in reports]
-    draw(measured, "Fast rate", [report.bounds["bernstein_expected"] for report in reports], VERMILION)
-    draw(measured, "CMI root", [report.bounds["cmi_root"] for report in reports], BLUE)
-    draw(measured, "e-CMI root", [report.bounds["e_cmi_root"] for report in reports], GREEN)
-    draw(measured, "Measured gap", gaps, "black")
+    curves = {
+        "Fast rate": [report.bounds["bernstein_expected"] for report in reports],
+        "CMI root": [report.bounds["cmi_root"] for report in reports],
+        "e-CMI root": [report.bounds["e_cmi_root"] for report in reports],
+        "Measured gap": gaps,
+    }
+    for (label, numbers), colour in zip(curves.items(), (VERMILION, BLUE, GREEN, "black"), strict=True):
+        draw(measured, label, numbers, colour)
+    table = {label: [number.value for number in numbers] for label, numbers in curves.items()}
+    table["`bernstein_probable`"] = [report.bounds["bernstein_probable"].value for report in reports]
+    print_table(
+        ["n", *(f"{n:,}" for n in SIZES[::2]), "Slope"],
+        ([label, *values[::2], f"{slope(values):.2f}"] for label, values in table.items()),
+    )
 
     root, fast = np.array([with_cap(n) for n in SIZES.tolist()]).T
     for label, values, colour in (("Fast rate", fast, VERMILION), ("CMI root", root, BLUE)):
-        print(f"{label} with the cap: slope {slope(values):.3f}")
         capped.plot(SIZES, values, color=colour, label=f"{label} (slope {slope(values):.2f})")
     capped.plot(SIZES, [gap.value for gap in gaps], "o-", color="black", markersize=3.5, label="Measured gap")
     crossing = round(brentq(lambda n: np.subtract(*with_cap(round(n))), SIZES[0], SIZES[-1]))
-    print(f"With the cap, the bounds cross at n = {crossing:,}")
+    print(f"\nWith the cap in place of the measured CMI, the fast rate is the tighter from n = {crossing:,} on.")
     point, arrow = (crossing, with_cap(crossing)[0]), {"arrowstyle": "->", "color": GREY}
     capped.annotate(f"cross at n = {crossing:,}", point, xytext=(-5, 32), textcoords="offset points", arrowprops=arrow)
 
@@ -73,8 +77,8 @@ def main(path: str = "docs/figures/vc_rates.png") -> None:
         axes.legend(frameon=False, loc="lower left")
     measured.set_ylabel("expected gap")
     figure.suptitle(f"ERM on thresholds with {NOISE:.0%} label noise; slopes are fitted from n = {FITTED_FROM}")
-    figure.savefig(path, dpi=110)
+    figure.savefig(FIGURES / "vc_rates.png", dpi=110)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -83,3 +83,20 @@ def test_a_user_grades_their_own_estimator(scorecard, tmp_path, capsys):
     assert "| +0.25 | 0.25 | 0.0% |" in capsys.readouterr().out
     assert scorecard.main([*arguments, f"{tmp_path}/mine.py:number"]) == 0
     assert "| no interval | +0.25 | 0.25 |  |" in capsys.readouterr().out
+
+
+def test_the_summary_averages_over_cases_and_lists_those_that_miss(scorecard, monkeypatch, capsys):
+    def case(name, result):
+        return scorecard.Case(name=name, draw=lambda rng: ((), 1.0), estimator=lambda: result)
+
+    cases = [
+        case("near", Estimate(1.1, 0.9, 1.3, "estimate")),
+        case("low", Estimate(0.9, 0.85, 0.95, "estimate")),
+        case("limit", Estimate(0.5, 0.4, float("inf"), "lower")),
+    ]
+    monkeypatch.setattr(scorecard, "cases_of", lambda family: cases)
+    assert scorecard.main(["ksg", "--summary", "--repeats", "2"]) == 1
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| `ksg`")]
+    assert len(rows) == 2
+    assert rows[0] == "| `ksg` | 3 | 2 | 66.7% (0%) | 33.3% (100%) | 33% |"
+    assert rows[1].startswith("| `ksg` | low | 0% | 100% | 1.0 |")
