@@ -114,11 +114,13 @@ def main(argv: list[str] | None = None) -> int:
     if options.estimator and options.summary:
         parser.error("--summary has no room for your estimator beside mitrain's. Leave it out.")
 
+    families = options.families or FAMILIES
     grades: dict[str, list[tuple[Case, Grade]]] = {}
-    for family in options.families or FAMILIES:
+    for family in families:
         cases = [case for case in cases_of(family) if options.match.lower() in case.name.lower()]
         if cases and not options.summary:
-            print(f"\n## {family}")
+            if len(families) > 1:
+                print(f"\n## {family}")
             print_table(COLUMNS)
         for case in cases:
             if options.estimator:

@@ -1,10 +1,11 @@
 """Rerun the commands of docs/evidence.md, and write their output into the page.
 
-    python -m tasks.evidence             lists the commands
+    python -m tasks.evidence             lists the commands, with the CPU time that each last took
     python -m tasks.evidence TEXT ...    reruns those that contain any TEXT
 
 In the page, a command stands in a comment, ``<!-- run: COMMAND -->``. All that follows it, up to ``<!-- end -->``, is
-replaced by what the command prints, which must be Markdown, and by a line on when and where it ran.
+replaced by what the command prints, which must be Markdown, and by a line on when and where it ran. A command that
+fails leaves its old output in place.
 """
 
 from __future__ import annotations
@@ -24,6 +25,12 @@ from cpuinfo import get_cpu_info
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "evidence.md"
 BLOCK = re.compile(r"<!-- run: (?P<command>.+?) -->\n.*?<!-- end -->", re.DOTALL)
+
+SECONDS = re.compile(r"took ([\d,]+) CPU seconds")
+
+
+class CommandError(Exception):
+    """A command crashed or printed nothing."""
 
 
 def _git(*arguments: str) -> str:
@@ -45,7 +52,7 @@ def measure(command: str) -> str:
     result = subprocess.run(shlex.split(command), cwd=ROOT, env=environment, text=True, capture_output=True)
     # A scorecard exits with 1 when a case misses a standard, and that result belongs in the page too.
     if result.returncode not in (0, 1) or "Traceback" in result.stderr or not result.stdout.strip():
-        sys.exit(f"{command} failed:\n{result.stderr}")
+        raise CommandError(f"{command} failed:\n{result.stderr}")
     after = os.times()
     seconds = after.children_user + after.children_system - before.children_user - before.children_system
     return (
@@ -60,19 +67,34 @@ def write(command: str, block: str) -> None:
     PAGE.write_text(BLOCK.sub(lambda old: block if old["command"] == command else old[0], page), encoding="utf-8")
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("texts", nargs="*", metavar="TEXT")
-    texts = parser.parse_args().texts
-    commands = [block["command"] for block in BLOCK.finditer(PAGE.read_text(encoding="utf-8"))]
-    chosen = [command for command in commands if any(text in command for text in texts)]
-    if texts and not chosen:
-        parser.error("no command of the page contains that text")
-    for command in chosen or commands:
+    parser.add_argument(
+        "texts", nargs="*", metavar="TEXT", help="part of a command; a whole command chooses itself alone"
+    )
+    texts = parser.parse_args(argv).texts
+    blocks = {block["command"]: block[0] for block in BLOCK.finditer(PAGE.read_text(encoding="utf-8"))}
+    if not texts:
+        for command, block in blocks.items():
+            seconds = SECONDS.search(block)
+            print(f"{seconds[1] if seconds else '?':>6} s  {command}")
+        return 0
+    chosen = []
+    for text in texts:
+        matches = [text] if text in blocks else [command for command in blocks if text in command]
+        if not matches:
+            parser.error(f"no command of the page contains {text!r}")
+        chosen += matches
+    status = 0
+    for command in dict.fromkeys(chosen):
         print(command, flush=True)
-        if chosen:
+        try:
             write(command, measure(command))
+        except CommandError as error:
+            print(error, file=sys.stderr)
+            status = 1
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
