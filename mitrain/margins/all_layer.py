@@ -6,6 +6,7 @@ cost r(d) = γ(d)₊ / (√2 ‖h_last‖), exactly. So the squared all-layer ma
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,92 +14,8 @@ import torch
 from torch import Tensor
 
 from mitrain.errors import InputError
-from mitrain.margins.layers import HookedModel, margin_of
+from mitrain.margins.layers import HookedModel, Pass, example_norms, margin_of
 from mitrain.nn.tensors import as_logits
-
-
-@dataclass(frozen=True)
-class Sensitivities:
-    """Margins and gradient norms of one batch. Rows are examples; columns are layers or, in the last three, classes.
-
-    Attributes:
-        lead: The correct logit less each class's.
-        layer_slope: The norm of that lead's gradient in the all-layer perturbation, at zero.
-        input_slope: The norm of its gradient in the input, in the norm dual to the adversary's; zeros without one.
-    """
-
-    margin: Tensor
-    hidden_norm: Tensor
-    jacobian_norm: Tensor
-    margin_gradient_norm: Tensor
-    lead: Tensor
-    layer_slope: Tensor
-    input_slope: Tensor
-
-
-def sensitivities(
-    network: HookedModel, inputs: Tensor, labels: Tensor, *, dual_norm: int | None, space: list[Tensor]
-) -> Sensitivities:
-    """Return a batch's `Sensitivities`. In eval mode one backward pass per class gives every example's Jacobian row.
-
-    The first batch, which must be the largest, allocates the Jacobians in `space`, and later ones overwrite them:
-    mapping that much fresh memory for every batch takes as long as the backward passes.
-    """
-    source = inputs.detach().requires_grad_(inputs.is_floating_point())
-    result = network.run(source, norms=True)
-    depth, everyone = len(result.shifts), torch.arange(len(inputs), device=inputs.device)
-    targets = [*result.shifts, source] if dual_norm or not depth else result.shifts
-    logits = as_logits(result.rows)
-    shapes = [(logits.shape[1], target[0].numel()) for target in targets]
-    if not space:
-        # Each backward pass fills one contiguous block.
-        space += [logits.new_empty(classes, len(inputs), width).transpose(0, 1) for classes, width in shapes]
-    if shapes != [jacobian.shape[1:] for jacobian in space]:
-        raise InputError(
-            "The model calls different layers for different inputs, so their norms cannot be set side by side. "
-            "Pass layers=[...] with modules that every example goes through."
-        )
-    jacobians = [jacobian[: len(inputs)] for jacobian in space]
-    for index in range(logits.shape[1]):
-        for jacobian, row in zip(jacobians, result.gradients(logits[:, index].sum(), targets), strict=True):
-            jacobian[:, index] = row
-    logits, norms = logits.detach(), torch.stack(result.norms, dim=1).detach()
-    rival = logits.scatter(1, labels[:, None], -math.inf).argmax(dim=1)
-
-    operator_norms, lead_norms = [], []
-    input_slope = torch.zeros_like(logits)
-    for index, jacobian in enumerate(jacobians):
-        # Without a hidden layer the input stands in for one.
-        is_layer = index < max(depth, 1)
-        if is_layer:
-            operator_norms.append(_operator_norm(jacobian))
-        jacobian -= jacobian[everyone, labels][:, None]
-        if is_layer:
-            lead_norms.append(torch.linalg.vector_norm(jacobian, dim=2))
-        if index == depth and dual_norm:
-            input_slope = torch.linalg.vector_norm(jacobian, ord=dual_norm, dim=2)
-
-    lead_norm = torch.stack(lead_norms, dim=1)
-    through_hidden = (lead_norm[:, :depth] * norms[:, :depth, None]).square().sum(dim=1)
-    return Sensitivities(
-        margin=margin_of(logits, labels),
-        hidden_norm=norms[:, 1:] if depth else norms,
-        jacobian_norm=torch.stack(operator_norms, dim=1),
-        margin_gradient_norm=lead_norm[everyone, :, rival],
-        lead=logits[everyone, labels][:, None] - logits,
-        layer_slope=(through_hidden + min(result.rows.shape[1], 2) * norms[:, -1:].square()).sqrt(),
-        input_slope=input_slope,
-    )
-
-
-def _operator_norm(matrices: Tensor) -> Tensor:
-    """The largest singular value of each matrix, through the smaller of its Gram matrices. NaN if it is not finite."""
-    wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
-    gram = wide @ wide.mT
-    finite = gram.sum(dim=(1, 2)).isfinite()
-    largest: Tensor = torch.linalg.eigvalsh(gram.nan_to_num(0, 0, 0))[:, -1].clamp_min(0).sqrt()
-    return largest.where(finite, math.nan)
-
 
 Norm = Literal["l2", "linf"]
 
@@ -129,35 +46,85 @@ class Ball:
         """For each row, the offset in the ball along which a function with this gradient falls the most."""
         if self.norm == "linf":
             return -self.radius * slope.sign()
-        length: Tensor = torch.linalg.vector_norm(slope, dim=1, keepdim=True)
+        length = example_norms(slope)[:, None]
         return slope * (-self.radius / length).where(length > 0, 0)
 
 
 @dataclass(frozen=True)
 class Search:
-    """The search for one network's all-layer margins. `widths` holds the number of outputs of each hidden layer."""
+    """Measures one network's examples. `widths` holds the number of outputs of each hidden layer."""
 
     network: HookedModel
     widths: list[int]
     steps: int
+    ball: Ball | None
 
-    def margins(self, inputs: Tensor, labels: Tensor, local: Sensitivities, ball: Ball | None = None) -> Tensor:
-        """The least perturbation found for each example, over the ball if there is one. Zero for a mistake."""
-        lead = local.lead - ball.radius * local.input_slope if ball else local.lead
-        first_order = (lead / local.layer_slope).nan_to_num(0).scatter(1, labels[:, None], math.inf)
-        costs, rivals = first_order.topk(min(_MOST_RIVALS, lead.shape[1] - 1), dim=1, largest=False)
-        promising = (costs <= _RIVAL_SLACK * costs[:, :1].clamp_min(0)) & (local.margin > 0)[:, None]
-        best = torch.full_like(local.margin, math.inf).where(local.margin > 0, 0)
-        for pairs in torch.split(promising.nonzero(), len(inputs)) if promising.any() else []:
-            rows, ranks = pairs.unbind(dim=1)
-            found = self._descend(inputs[rows], labels[rows], rivals[rows, ranks], ball)
-            best.scatter_reduce_(0, rows, found, "amin")
-        if ball:
-            threatened = (lead < _THREATENED * local.lead).gather(1, rivals) & (best > 0)[:, None]
-            for pairs in torch.split(threatened.nonzero(), len(inputs)) if threatened.any() else []:
-                rows, ranks = pairs.unbind(dim=1)
-                best[rows[self._fooled(inputs[rows], labels[rows], rivals[rows, ranks], ball)]] = 0
-        return best
+    def measure(self, inputs: Tensor, labels: Tensor, *, first: int) -> dict[str, Tensor]:
+        """Return the arrays of `Measures` for one batch, which starts at example number `first`."""
+        result, jacobians = self._jacobians(inputs)
+        logits, norms = as_logits(result.rows).detach(), torch.stack(result.norms, dim=1).detach()
+        depth, everyone = len(self.widths), torch.arange(len(inputs), device=inputs.device)
+        # Without a hidden layer the input stands in for one.
+        layers = jacobians[: max(depth, 1)]
+        margin, hidden_norm = margin_of(logits, labels), norms[:, 1:] if depth else norms
+        jacobian_norm = torch.stack([_operator_norm(jacobian) for jacobian in layers], dim=1)
+        if not (finite := torch.column_stack([margin, hidden_norm, jacobian_norm]).isfinite().all(dim=1)).all():
+            raise InputError(
+                f"The model's logits or Jacobians are not finite on example {first + int(finite.int().argmin())}. "
+                "Check whether training diverged; if the numbers merely overflow, measure model.double()."
+            )
+        # From here on they are the Jacobians of the leads: the correct logit less each class's.
+        for jacobian in jacobians:
+            jacobian -= jacobian[everyone, labels][:, None]
+        lead_norms = torch.stack([torch.linalg.vector_norm(jacobian, dim=2) for jacobian in layers], dim=1)
+        rival = logits.scatter(1, labels[:, None], -math.inf).argmax(dim=1)
+        found = {"margin": margin, "hidden_norm": hidden_norm, "jacobian_norm": jacobian_norm}
+        found["margin_gradient_norm"] = lead_norms[everyone, :, rival]
+        if not self.steps:
+            return found
+
+        leads = logits[everyone, labels][:, None] - logits
+        through_hidden = (lead_norms[:, :depth] * norms[:, :depth, None]).square().sum(dim=1)
+        slopes = (through_hidden + min(result.rows.shape[1], 2) * norms[:, -1:].square()).sqrt()
+        clean, _ = self._least(inputs, labels, margin > 0, leads / slopes, None)
+        if not self.ball:
+            return found | {"all_layer_margin": clean}
+        worst = leads - self.ball.radius * torch.linalg.vector_norm(jacobians[-1], self.ball.dual_norm, dim=2)
+        robust, rivals = self._least(inputs, labels, margin > 0, worst / slopes, self.ball)
+        for rows, ranks in _pairs((worst < _THREATENED * leads).gather(1, rivals) & (robust > 0)[:, None]):
+            robust[rows[self._fooled(inputs[rows], labels[rows], rivals[rows, ranks], self.ball)]] = 0
+        return found | {"all_layer_margin": clean, "robust_all_layer_margin": robust.minimum(clean)}
+
+    def _jacobians(self, inputs: Tensor) -> tuple[Pass, list[Tensor]]:
+        """Return the logits' Jacobians by each hidden layer and, where it is needed, by the input.
+
+        Each has the shape (examples, classes, width). In eval mode one backward pass gives one class of every example.
+        """
+        source = inputs.detach().requires_grad_(inputs.is_floating_point())
+        result = self.network.run(source, norms=True)
+        if result.widths != self.widths:
+            raise InputError(
+                "The model calls different layers for different inputs, so their norms cannot be set side by side. "
+                "Pass layers=[...] with modules that every example goes through."
+            )
+        targets = [*result.shifts, source] if self.ball or not self.widths else result.shifts
+        logits = as_logits(result.rows)
+        jacobians = [logits.new_empty(logits.shape[1], len(inputs), target[0].numel()) for target in targets]
+        for index in range(logits.shape[1]):
+            for jacobian, block in zip(jacobians, result.gradients(logits[:, index].sum(), targets), strict=True):
+                jacobian[index] = block
+        return result, [jacobian.transpose(0, 1) for jacobian in jacobians]
+
+    def _least(
+        self, inputs: Tensor, labels: Tensor, correct: Tensor, costs: Tensor, ball: Ball | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return each example's least perturbation found, and its nearest rivals by their first-order `costs`."""
+        costs = costs.nan_to_num(0).scatter(1, labels[:, None], math.inf)
+        costs, rivals = costs.topk(min(_MOST_RIVALS, costs.shape[1] - 1), dim=1, largest=False)
+        best = costs.new_full(correct.shape, math.inf).where(correct, 0)
+        for rows, ranks in _pairs((costs <= _RIVAL_SLACK * costs[:, :1].clamp_min(0)) & correct[:, None]):
+            best.scatter_reduce_(0, rows, self._descend(inputs[rows], labels[rows], rivals[rows, ranks], ball), "amin")
+        return best, rivals
 
     def _fooled(self, inputs: Tensor, labels: Tensor, rivals: Tensor, ball: Ball) -> Tensor:
         """Return, per example, whether minimizing the logit gap to the rival finds a misclassified input in the ball.
@@ -169,11 +136,10 @@ class Search:
         for step in range(self.steps + 1):
             source = (inputs + offset.view(inputs.shape)).requires_grad_()
             result = self.network.run(source)
-            logits = as_logits(result.rows)
-            fooled |= margin_of(logits.detach(), labels) <= 0
+            fooled |= margin_of(as_logits(result.rows).detach(), labels) <= 0
             if step < self.steps:
-                lead = logits.gather(1, labels[:, None]) - logits.gather(1, rivals[:, None])
-                offset = offset.lerp(ball.steepest(result.gradients(lead.sum(), [source])[0]), _rate(step))
+                (slope,) = result.gradients(result.lead(labels, rivals).sum(), [source])
+                offset = offset.lerp(ball.steepest(slope), _rate(step))
         return fooled
 
     def _descend(self, inputs: Tensor, labels: Tensor, rivals: Tensor, ball: Ball | None) -> Tensor:
@@ -183,25 +149,20 @@ class Search:
         offset = inputs.new_zeros(count, inputs[0].numel() if ball else 0)
         best, size = hidden.new_full((count,), math.inf), hidden.new_zeros(count)
         for step in range(self.steps + 1):
-            parts = (
-                [part.detach().requires_grad_() for part in torch.split(hidden, self.widths, 1)] if self.widths else []
-            )
+            parts = [part.detach().requires_grad_() for part in hidden.split_with_sizes(self.widths, dim=1)]
             source = (inputs + offset.view(inputs.shape)).requires_grad_() if ball else inputs
             result = self.network.run(source, perturbation=parts)
-            logits = as_logits(result.rows)
             # One logit moves the margin one for one; two logits, moved apart, by √2.
             reach = math.sqrt(min(result.rows.shape[1], 2)) * result.norms[-1]
-            left = margin_of(logits.detach(), labels)
+            left = margin_of(as_logits(result.rows).detach(), labels)
             best = best.fmin(torch.hypot(size, (left / reach.detach()).where(~(left <= 0), 0)))
             if step == self.steps or not (parts or ball):
                 break
 
             # Where the last hidden layer is zero the output cannot be moved, yet the margin still points the way.
-            reach = reach.where(reach > 0, 1)
-            residual = (logits.gather(1, labels[:, None]) - logits.gather(1, rivals[:, None]))[:, 0] / reach
+            residual = result.lead(labels, rivals) / reach.where(reach > 0, 1)
             slopes = result.gradients(residual.sum(), [*parts, source] if ball else parts)
-            residual = residual.detach()
-            rate = _rate(step)
+            residual, rate = residual.detach(), _rate(step)
             if ball:
                 slope = slopes.pop()
                 move = rate * (ball.steepest(slope) - offset)
@@ -210,6 +171,20 @@ class Search:
                 _gauss_newton(hidden, torch.cat(slopes, dim=1), residual, rate)
                 size = torch.linalg.vector_norm(hidden, dim=1)
         return best
+
+
+def _pairs(chosen: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the rows and columns of the chosen entries, in batches no larger than the number of rows."""
+    places = chosen.nonzero()
+    return (places[start : start + len(chosen)].unbind(dim=1) for start in range(0, len(places), len(chosen)))
+
+
+def _operator_norm(matrices: Tensor) -> Tensor:
+    """The largest singular value of each matrix, through the smaller of its Gram matrices. NaN if it is not finite."""
+    wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
+    gram = wide @ wide.mT
+    largest: Tensor = torch.linalg.eigvalsh(gram.nan_to_num(0, 0, 0))[:, -1].clamp_min(0).sqrt()
+    return largest.where(gram.sum(dim=(1, 2)).isfinite(), math.nan)
 
 
 def _rate(step: int) -> float:

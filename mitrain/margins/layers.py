@@ -2,8 +2,7 @@
 
 import difflib
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -14,42 +13,24 @@ from torch.utils.checkpoint import CheckpointError
 
 from mitrain.errors import InputError
 from mitrain.margins.normalization import preserved_buffers
-from mitrain.nn.tensors import as_tensor, without_cudnn
+from mitrain.nn.tensors import as_logits, as_tensor, without_cudnn
+
+Layers = Sequence[str | nn.Module] | nn.ModuleList
+
+_NORMALIZATIONS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def example_norms(values: Tensor) -> Tensor:
+def example_norms(values: Tensor, order: float = 2) -> Tensor:
     """One norm per example, in at least float32. Token indices have none, and count as 1."""
     if not values.is_floating_point():
         return torch.ones(len(values), device=values.device)
     rows = values.reshape(len(values), -1).to(torch.promote_types(values.dtype, torch.float32))
-    lengths: Tensor = _Lengths.apply(rows)  # type: ignore[no-untyped-call]
+    lengths: Tensor = torch.linalg.vector_norm(rows, order, dim=1)
     return lengths
 
 
-class _Lengths(torch.autograd.Function):
-    """Row norms whose backward pass reads the rows once. That of torch's own norm reads them three times."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        lengths: Tensor = torch.linalg.vector_norm(rows, dim=1)
-        ctx.save_for_backward(rows, lengths)
-        return lengths
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        rows, lengths = ctx.saved_tensors
-        return rows * (gradient / lengths.where(lengths > 0, 1))[:, None]
-
-
-Criterion = Callable[[Tensor, Tensor], Tensor]
-
-
-def check_tensor(inputs: object) -> None:
-    if not isinstance(inputs, Tensor):
-        raise InputError(f"inputs is a {type(inputs).__name__}, but it must be the tensor that the model takes.")
-
-
-def as_rows(output: Any, count: int) -> Tensor:
+def _as_rows(output: Any, count: int) -> Tensor:
     """The model's output with one row per example."""
     if not isinstance(output, Tensor):
         raise InputError(
@@ -91,12 +72,6 @@ def margin_of(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.gather(1, own)[:, 0] - logits.scatter(1, own, -math.inf).max(dim=1).values
 
 
-Layers = Sequence[str | nn.Module] | nn.ModuleList
-
-_NORMALIZATIONS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-
-
 @dataclass(frozen=True)
 class Pass:
     """One forward pass. The lists run over the hidden layers in the order of their calls.
@@ -109,9 +84,18 @@ class Pass:
     """
 
     rows: Tensor
-    names: list[str]
+    layers: list[nn.Module]
     shifts: list[Tensor]
     norms: list[Tensor]
+
+    @property
+    def widths(self) -> list[int]:
+        return [shift[0].numel() for shift in self.shifts]
+
+    def lead(self, labels: Tensor, rivals: Tensor) -> Tensor:
+        """Each example's correct logit less its rival class's."""
+        logits = as_logits(self.rows)
+        return (logits.gather(1, labels[:, None]) - logits.gather(1, rivals[:, None]))[:, 0]
 
     def gradients(self, total: Tensor, by: Sequence[Tensor], *, create_graph: bool = False) -> list[Tensor]:
         """The gradients of a sum over the examples, one row per example. What it does not depend on gets zeros."""
@@ -195,29 +179,30 @@ class HookedModel:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_hook(tap))
             hooks.enter_context(without_cudnn(any(isinstance(module, nn.RNNBase) for module in self.names)))
-            rows = as_rows(self.model(inputs.clone()), count)
+            rows = _as_rows(self.model(inputs.clone()), count)
         if perturbation is None:
-            self._check_called(called)
-            if called and self._is_output(latest, rows):
+            if self._named and (idle := [self.names[layer] for layer in self._layers if layer not in called]):
+                raise InputError(
+                    f"layers holds {idle}, which the model's forward never calls. "
+                    "Name modules that run; for a ModuleList, name its members."
+                )
+            # The last block may still be followed by a log-softmax or a temperature.
+            if called and latest.numel() == rows.numel() and (self._blocks or latest.data_ptr() == rows.data_ptr()):
                 called, shifts, lengths = called[:-1], shifts[:-1], lengths[:-1]
             if not (called or self._named or self._blocks):
                 # The only normalization is of the output, or never runs.
                 self._layers, self._blocks = list(dict.fromkeys(_blocks(self.model))), True
                 with preserved_buffers(self.names):
                     return self.run(inputs, norms=norms)
-        return Pass(rows - self.threshold if self.threshold else rows, self._label(called), shifts, lengths)
+        return Pass(rows - self.threshold if self.threshold else rows, called, shifts, lengths)
 
     def ends_in_sigmoid(self, inputs: Tensor) -> bool:
         """Whether the model's one output is a sigmoid's, but for changes of shape."""
         output = self.model(inputs.detach().requires_grad_(inputs.is_floating_point()).clone())
-        node = as_rows(output, len(inputs)).grad_fn
+        node = _as_rows(output, len(inputs)).grad_fn
         while node is not None and node.name().startswith(("View", "Reshape", "Squeeze", "Unsqueeze", "Select")):
             node = node.next_functions[0][0]
         return output.numel() == len(inputs) and node is not None and node.name().startswith("Sigmoid")
-
-    def _is_output(self, last: Tensor, rows: Tensor) -> bool:
-        # The last block may still be followed by a log-softmax or a temperature.
-        return last.numel() == rows.numel() and (self._blocks or last.data_ptr() == rows.data_ptr())
 
     def _checked(self, module: nn.Module, hidden: Any, count: int) -> Tensor:
         if isinstance(hidden, Tensor) and hidden.is_floating_point() and hidden.shape[:1] == (count,):
@@ -228,20 +213,12 @@ class HookedModel:
             "with the examples along the first axis. Pass layers=[...] without it, or build it with batch_first=True."
         )
 
-    def _check_called(self, called: list[nn.Module]) -> None:
-        if self._named and (idle := [self.names[layer] for layer in self._layers if layer not in called]):
-            raise InputError(
-                f"layers holds {idle}, which the model's forward never calls. "
-                "Name modules that run; for a ModuleList, name its members."
-            )
-
-    def _label(self, called: list[nn.Module]) -> list[str]:
-        totals, seen = Counter(called), Counter[nn.Module]()
-        labels = []
-        for module in called:
-            seen[module] += 1
-            labels.append(self.names[module] + (f" (call {seen[module]})" if totals[module] > 1 else ""))
-        return labels
+    def names_of(self, called: list[nn.Module]) -> tuple[str, ...]:
+        """The layers' names. Those of a layer that is called several times are numbered."""
+        return tuple(
+            self.names[layer] + (f" (call {called[:place].count(layer) + 1})" if called.count(layer) > 1 else "")
+            for place, layer in enumerate(called)
+        )
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

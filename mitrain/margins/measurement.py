@@ -1,9 +1,5 @@
 """Measuring one trained classifier on its training data."""
 
-from __future__ import annotations
-
-import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,14 +8,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from mitrain.arguments import check_counts, check_size, whole
+from mitrain.arguments import check_counts, check_sizes, whole
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
-from mitrain.margins.all_layer import Ball, Norm, Search, check_norm, sensitivities
-from mitrain.margins.layers import HookedModel, Layers, as_labels, margin_of
+from mitrain.margins.all_layer import Ball, Norm, Search, check_norm
+from mitrain.margins.layers import HookedModel, Layers, as_labels, example_norms, margin_of
 from mitrain.margins.measures import Measures
-from mitrain.margins.spectral import Weights, distance_factor, spectral_product
-from mitrain.nn.modules import uses_batch_statistics
+from mitrain.margins.spectral import SpectralProduct, Weights, distance_factor
+from mitrain.nn.modules import takes_indices, uses_batch_statistics
 from mitrain.nn.tensors import as_logits, as_tensor, evaluating
 
 _QUANTILE_OF_CORRECT = 0.1
@@ -58,62 +54,56 @@ def measure(
         reference: The same architecture with weights that ignore the data, such as a copy made before training.
             Bartlett et al.'s full measure counts the distance from these, or by default from zero.
     """
-    _check_options(quantile, radius, norm, search_steps, batch_size)
+    check_sizes(zero=True, quantile=quantile, radius=radius)
+    if quantile is not None and quantile > 1:
+        raise InputError(f"quantile is {quantile!r}, but it is a fraction from 0 to 1, such as 0.1.")
+    check_norm(norm)
+    check_counts(batch_size=batch_size)
+    search_steps = whole("search_steps", search_steps, least=0)
     network = HookedModel(model, layers)
     data = _Inputs(as_tensor(inputs, "inputs").detach(), model)
     full_precision = torch.autocast(data.device.type, enabled=False)
     with _evaluating(network), torch.inference_mode(False), torch.enable_grad(), full_precision:
-        network.threshold = 0.5 if network.ends_in_sigmoid(data.rows(0, 1)) else 0.0
-        first = network.run(data.rows(0, 1))
+        example = data.rows(0, 1)
+        network.threshold = 0.5 if network.ends_in_sigmoid(example) else 0.0
+        first = network.run(example)
         targets = as_labels(labels, first.rows, data.count)
-        widths = [shift.numel() for shift in first.shifts]
-        if not data.continuous and (radius or not widths):
+        if not data.continuous and (radius or not first.widths):
             raise InputError(
                 "inputs holds integer indices, around which there is no ball and by which nothing is differentiable. "
                 "Leave radius out and name hidden layers, or measure the model after its embedding."
             )
-        entries = max(first.rows.shape[1], 2) * (sum(widths) + data.values[0].numel())
+        entries = max(first.rows.shape[1], 2) * (sum(first.widths) + data.values[0].numel())
         size = batch_size or int(np.clip(_JACOBIAN_ENTRIES // entries, 1, _LARGEST_BATCH))
         typical = float(data.norms(norm, size).median())
         radius = _RELATIVE_RADIUS * typical if radius is None else float(radius)
-        ball = Ball(radius, norm) if radius and search_steps else None
-        search = Search(network, widths, search_steps)
+        search = Search(network, first.widths, search_steps, Ball(radius, norm) if radius and search_steps else None)
 
-        spectral = spectral_product(network.model, data.rows(0, 1))
-        factor = distance_factor(spectral.weights, None if reference is None else _weights_of(reference, data))
+        spectral = SpectralProduct(network.model, example)
+        factor = distance_factor(spectral.weights, None if reference is None else _weights_of(reference, example))
         input_norm = float(data.norms("l2", size).double().square().mean().sqrt()) if data.continuous else 1.0
+        starts = range(0, data.count, size)
+        batches = [search.measure(data.rows(at, size), targets[at : at + size], first=at) for at in starts]
 
-        space: list[Tensor] = []
-        columns: dict[str, list[Floats]] = defaultdict(list)
-        for start in range(0, data.count, size):
-            found = _measure_batch(search, data.rows(start, size), targets[start : start + size], ball, start, space)
-            for name, values in found.items():
-                columns[name].append(values.double().numpy(force=True))
-
-    arrays = {name: np.concatenate(parts) for name, parts in columns.items()}
+    arrays = {name: torch.cat([batch[name] for batch in batches]).double().numpy(force=True) for name in batches[0]}
     _check_alone(as_logits(first.rows.detach()), targets[:1], arrays["margin"])
     return Measures(
-        layers=tuple(first.names or ["input"]),
-        margin=arrays["margin"],
-        hidden_norm=arrays["hidden_norm"],
-        jacobian_norm=arrays["jacobian_norm"],
-        margin_gradient_norm=arrays["margin_gradient_norm"],
-        all_layer_margin=arrays.get("all_layer_margin"),
-        robust_all_layer_margin=arrays.get("robust_all_layer_margin"),
+        layers=network.names_of(first.layers) or ("input",),
         quantile=_default_quantile(arrays["margin"]) if quantile is None else float(quantile),
-        radius=radius if ball else 0.0,
+        radius=radius if search.ball else 0.0,
         norm=norm,
-        search_steps=int(search_steps),
+        search_steps=search_steps,
         spectral_product=spectral.product,
         operator_norms=tuple(spectral.factors),
         distance_factor=factor,
         input_norm=input_norm,
-        _uncounted=tuple(spectral.uncounted),
+        _uncounted=tuple(sorted(spectral.uncounted)),
         _probabilities=bool(network.threshold) or _are_probabilities(first.rows[0].detach(), arrays["margin"], targets),
+        **arrays,
     )
 
 
-def _weights_of(reference: nn.Module, data: _Inputs) -> list[Weights]:
+def _weights_of(reference: nn.Module, example: Tensor) -> list[Weights]:
     if not isinstance(reference, nn.Module):
         raise InputError(
             f"reference is a {type(reference).__name__}, but it must be a module like the model. "
@@ -122,7 +112,7 @@ def _weights_of(reference: nn.Module, data: _Inputs) -> list[Weights]:
     network = HookedModel(reference, None)
     with _evaluating(network):
         try:
-            return spectral_product(network.model, data.rows(0, 1)).weights
+            return SpectralProduct(network.model, example).weights
         except RuntimeError as error:
             raise InputError(
                 f"reference fails on the model's inputs: {error}. Give it the model's architecture, dtype and device."
@@ -147,41 +137,20 @@ def _are_probabilities(first_output: Tensor, margins: Floats, labels: Tensor) ->
     return bool(outputs.min() >= 0 and outputs.max() <= 1)
 
 
-def _measure_batch(
-    search: Search, inputs: Tensor, labels: Tensor, ball: Ball | None, start: int, space: list[Tensor]
-) -> dict[str, Tensor]:
-    local = sensitivities(search.network, inputs, labels, dual_norm=ball.dual_norm if ball else None, space=space)
-    broken = ~torch.cat([local.margin[:, None], local.hidden_norm, local.jacobian_norm], dim=1).isfinite().all(dim=1)
-    if broken.any():
-        raise InputError(
-            f"The model's logits or Jacobians are not finite on example {start + int(broken.nonzero()[0])}. "
-            "Check whether training diverged; if the numbers merely overflow, measure model.double()."
-        )
-    found = {name: getattr(local, name) for name in ("margin", "hidden_norm", "jacobian_norm", "margin_gradient_norm")}
-    if search.steps:
-        clean = found["all_layer_margin"] = search.margins(inputs, labels, local)
-        if ball:
-            found["robust_all_layer_margin"] = search.margins(inputs, labels, local, ball).minimum(clean)
-    return found
-
-
 class _Inputs:
     """The caller's inputs, handed out a batch at a time on the model's device and in its precision."""
 
     def __init__(self, values: Tensor, model: nn.Module) -> None:
         if values.ndim < 1 or values.numel() == 0:
-            raise InputError(
-                f"inputs has shape {tuple(values.shape)}. Pass at least one example, along the first axis."
-            )
-        state = [t for t in itertools.chain(model.parameters(), model.buffers()) if t.is_floating_point()]
+            raise InputError(f"inputs has shape {tuple(values.shape)}. Pass at least one example, one to a row.")
+        state = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
         self._like = state[0] if state else values
         if self._like.dtype not in (torch.float32, torch.float64):
             raise InputError(f"The model computes in {self._like.dtype}, too coarse for margins. Pass model.float().")
         if not all(t.isfinite().all() for t in model.parameters()):
             raise InputError("The model's weights hold NaN or infinity, so training diverged. Measure a checkpoint.")
-        self.device = self._like.device
-        embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
-        self.values, self.count, self.continuous = values, len(values), values.is_floating_point() or not embeds
+        self.values, self.count, self.device = values, len(values), self._like.device
+        self.continuous = values.is_floating_point() or not takes_indices(model)
 
     def rows(self, start: int, size: int) -> Tensor:
         dtype = self._like.dtype if self.continuous else self.values.dtype
@@ -192,8 +161,7 @@ class _Inputs:
         if not self.continuous:
             return torch.zeros(1)
         batches = (self.rows(start, size) for start in range(0, self.count, size))
-        order = 2 if norm == "l2" else np.inf
-        norms = torch.cat([torch.linalg.vector_norm(rows.reshape(len(rows), -1), order, dim=1) for rows in batches])
+        norms = torch.cat([example_norms(rows, 2 if norm == "l2" else np.inf) for rows in batches])
         if not norms.isfinite().all():
             raise InputError(
                 f"inputs holds NaN or infinity, first in example {int((~norms.isfinite()).nonzero()[0])}. "
@@ -218,15 +186,3 @@ def _default_quantile(margins: Floats) -> float:
     if not 0 < wrong < count:
         return _QUANTILE_OF_CORRECT
     return (wrong + _QUANTILE_OF_CORRECT * (count - wrong - 1)) / (count - 1)
-
-
-def _check_options(quantile: float | None, radius: float | None, norm: str, steps: int, batch_size: int | None) -> None:
-    if quantile is not None:
-        check_size("quantile", quantile, zero=True)
-        if quantile > 1:
-            raise InputError(f"quantile is {quantile!r}, but it is a fraction from 0 to 1, such as 0.1.")
-    if radius is not None:
-        check_size("radius", radius, zero=True)
-    check_norm(norm)
-    whole("search_steps", steps, least=0)
-    check_counts(batch_size=batch_size)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mitrain.document import Cell, Chart, Curve, Curves, Document, Histogram, Table, number_text
+from mitrain.document import Cell, Curve, Curves, Document, Histogram, Table, number_text
 from mitrain.estimate import Floats, finite_or_none
 from mitrain.notices import Notice
 from mitrain.render.result import Result
@@ -16,7 +16,14 @@ from mitrain.render.result import Result
 if TYPE_CHECKING:
     import pandas as pd
 
-_FORMAT = 1
+_MEASURES = {
+    "leading_term": ("data-dependent leading term", "Σ max‖h‖ max‖J‖ / (γ√n)"),
+    "spectral_measure": ("spectral", "Π ‖W‖ / (γ√n)"),
+    "full_spectral_measure": ("full spectral", "spectral × rms‖x‖ × (Σ (‖Wᵀ − Mᵀ‖₂,₁ / ‖W‖)^(2/3))^(3/2)"),
+    "all_layer_measure": ("all-layer", "1 / (all-layer margin × √n)"),
+    "robust_all_layer_measure": ("robust all-layer", "1 / (robust all-layer margin × √n)"),
+}
+_SEARCHED = "All-layer margins come from a local search, which can only overestimate them."
 _CAVEAT = (
     "These are complexity measures, for comparing networks on the same data. They omit the constants and conditions "
     "of their theorems, so they say nothing on their own about the size of the test error."
@@ -48,8 +55,8 @@ class Measures(Result):
     hidden_norm: Floats
     jacobian_norm: Floats
     margin_gradient_norm: Floats
-    all_layer_margin: Floats | None
-    robust_all_layer_margin: Floats | None
+    all_layer_margin: Floats | None = None
+    robust_all_layer_margin: Floats | None = None
     quantile: float
     radius: float
     norm: str
@@ -125,25 +132,16 @@ class Measures(Result):
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: what is infinite or was skipped is null."""
         setup = ("n", "quantile", "radius", "norm", "search_steps")
-        measures = (
-            "leading_term",
-            "spectral_measure",
-            "full_spectral_measure",
-            "all_layer_measure",
-            "robust_all_layer_measure",
-        )
+        factors = ("spectral_product", "distance_factor", "input_norm")
         arrays = self._margins() | self._norms()
         return {
-            "format": _FORMAT,
+            "format": 1,
             "kind": "complexity_measures",
             "setup": {name: getattr(self, name) for name in setup} | {"layers": list(self.layers)},
             "train_error": self.train_error,
             "gamma": self.gamma,
-            "measures": {name: finite_or_none(getattr(self, name)) for name in measures},
-            **{
-                name: finite_or_none(getattr(self, name))
-                for name in ("spectral_product", "distance_factor", "input_norm")
-            },
+            "measures": {name: finite_or_none(getattr(self, name)) for name in _MEASURES},
+            **{name: finite_or_none(getattr(self, name)) for name in factors},
             "operator_norms": [{"module": name, "norm": finite_or_none(norm)} for name, norm in self.operator_norms],
             "per_example": {name: np.where(np.isfinite(a), a, np.array(None)).tolist() for name, a in arrays.items()},
             "warnings": list(self.warnings),
@@ -166,34 +164,22 @@ class Measures(Result):
         margins = {name.replace("all_layer", "all-layer").replace("_", " "): a for name, a in self._margins().items()}
         hidden, jacobian = self.hidden_norm.max(axis=0), self.jacobian_norm.max(axis=0)
         penalized = np.median(self.margin_gradient_norm**2, axis=0)
-        measures: list[list[Cell]] = [
-            ["data-dependent leading term", self.leading_term, "Σ max‖h‖ max‖J‖ / (γ√n)"],
-            ["spectral", self.spectral_measure, "Π ‖W‖ / (γ√n)"],
-            ["full spectral", self.full_spectral_measure, "spectral × rms‖x‖ × (Σ (‖Wᵀ − Mᵀ‖₂,₁ / ‖W‖)^(2/3))^(3/2)"],
-            ["all-layer", self.all_layer_measure, "1 / (all-layer margin × √n)"],
-            ["robust all-layer", self.robust_all_layer_measure, "1 / (robust all-layer margin × √n)"],
-        ]
+        measures = [[title, getattr(self, name), formula] for name, (title, formula) in _MEASURES.items()]
+        measures = [row for row in measures if row[1] is not None]
         facts: list[tuple[str, Cell]] = [("examples", self.n), ("training error", self.train_error)]
         facts += [("margin quantile", self.quantile), ("margin γ", self.gamma)]
         facts += [(f"robust radius ({self.norm})", self.radius)] if self.radius else []
-        position = list(range(1, len(self.layers) + 1))
-        charts: list[Chart] = [
-            Curves(
-                title="Largest norms by layer",
-                x_axis="layer",
-                y_axis="norm",
-                curves=[
-                    Curve("hidden layer", position, hidden.tolist()),
-                    Curve("Jacobian", position, jacobian.tolist()),
-                ],
-                log_y=bool(min(hidden.min(), jacobian.min()) > 0),
-            ),
-            *(
-                Histogram(title=name.capitalize(), axis=name, values=values[np.isfinite(values)].tolist())
-                for name, values in margins.items()
-            ),
+        places = list(range(1, len(self.layers) + 1))
+        curves = [Curve("hidden layer", places, hidden.tolist()), Curve("Jacobian", places, jacobian.tolist())]
+        log_y = bool(min(hidden.min(), jacobian.min()) > 0)
+        norms = Curves(title="Largest norms by layer", x_axis="layer", y_axis="norm", curves=curves, log_y=log_y)
+        histograms = [
+            Histogram(title=name.capitalize(), axis=name, values=values[np.isfinite(values)].tolist())
+            for name, values in margins.items()
         ]
-        searched = "All-layer margins come from a local search, which can only overestimate them."
+        spread = [[name, *(_quantile(a, q) for q in (0, self.quantile, 0.5, 1))] for name, a in margins.items()]
+        by_layer = list(zip(self.layers, hidden, jacobian, hidden * jacobian, penalized, strict=True))
+        searched = [_SEARCHED] if self.search_steps else []
         return Document(
             title="Margins and complexity measures",
             conclusion=(
@@ -202,25 +188,14 @@ class Measures(Result):
             ),
             facts=facts,
             tables=[
-                Table(
-                    "Complexity measures", ["measure", "value", "formula"], [m for m in measures if m[1] is not None]
-                ),
-                Table(
-                    "Margins",
-                    ["kind", "least", "at the quantile", "median", "largest"],
-                    [[name, *(_quantile(a, q) for q in (0, self.quantile, 0.5, 1))] for name, a in margins.items()],
-                    notes=[searched] if self.search_steps else [],
-                ),
-                Table(
-                    "Layers",
-                    ["layer", "max ‖h‖", "max ‖J‖", "product", "median ‖∇margin‖²"],
-                    list(zip(self.layers, hidden, jacobian, hidden * jacobian, penalized, strict=True)),
-                ),
+                Table("Complexity measures", ["measure", "value", "formula"], measures),
+                Table("Margins", ["kind", "least", "at the quantile", "median", "largest"], spread, searched),
+                Table("Layers", ["layer", "max ‖h‖", "max ‖J‖", "product", "median ‖∇margin‖²"], by_layer),
                 Table("Operator norms", ["module", "norm"], self.operator_norms, detail=True),
             ],
             warnings=self.warnings,
             notes=[_CAVEAT],
-            charts=charts,
+            charts=[norms, *histograms],
             settings=[("search steps", self.search_steps)],
         )
 

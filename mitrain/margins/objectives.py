@@ -1,7 +1,7 @@
 """Training objectives that shrink Jacobians or widen the all-layer margin."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import torch
@@ -12,23 +12,14 @@ from torch.nn.functional import cross_entropy
 from mitrain.arguments import check_size, whole
 from mitrain.errors import InputError
 from mitrain.margins.all_layer import Norm, check_norm
-from mitrain.margins.layers import (
-    Criterion,
-    HookedModel,
-    Layers,
-    Pass,
-    as_labels,
-    check_tensor,
-    example_norms,
-    margin_of,
-)
+from mitrain.margins.layers import HookedModel, Layers, Pass, as_labels, example_norms, margin_of
 from mitrain.margins.normalization import fixed_batch_statistics, preserved_buffers
 from mitrain.nn.tensors import as_logits
 
-_STRENGTH = 0.01
-_THRESHOLD = 0.1
-# Autograd's names for second derivatives, by the incoming gradient and by the activation's input.
-_PIECEWISE_LINEAR = {f"{name}BackwardBackward0" for name in ("Threshold", "LeakyRelu", "Hardtanh")}
+Criterion = Callable[[Tensor, Tensor], Tensor]
+_STRENGTH, _THRESHOLD = 0.01, 0.1
+# The steps add up to at most this many radii, enough to cross the ball and turn back (Madry et al. 2018).
+_RADII_TRAVELLED = 2.5
 
 
 def jacobian_penalty(
@@ -51,11 +42,9 @@ def jacobian_penalty(
         threshold: t. A layer whose squared norm is below it goes unpenalized on that example.
         layers: Modules of the model, or their names. By default its normalization layers, else its blocks.
     """
-    check_size("strength", strength, zero=True)
-    check_size("threshold", threshold, zero=True)
-    network = HookedModel(model, layers)
-    with preserved_buffers(network.names):
-        return strength * _penalized_pass(network, inputs, labels, threshold)[2]
+    objective = JacobianLoss(strength=strength, threshold=threshold, layers=layers, loss=lambda *_: torch.zeros(()))
+    with preserved_buffers(HookedModel(model, layers).names):
+        return objective(model, inputs, labels)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,47 +66,25 @@ class JacobianLoss:
         check_size("threshold", self.threshold, zero=True)
 
     def __call__(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-        logits, labels, penalty = _penalized_pass(HookedModel(model, self.layers), inputs, labels, self.threshold)
+        _check_tensor(inputs)
+        network = HookedModel(model, self.layers)
+        apart = fixed_batch_statistics(network.names)
+        # Fused attention kernels have no second derivative.
+        with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), apart:
+            result = network.run(inputs)
+            if not result.shifts:
+                # Without a hidden layer the input stands in for one.
+                inputs = inputs.detach().clone().requires_grad_()
+                with preserved_buffers(network.names):
+                    result = network.run(inputs)
+            labels, logits = as_labels(labels, result.rows, len(inputs)), as_logits(result.rows)
+            slopes = result.gradients(margin_of(logits, labels).sum(), result.shifts or [inputs], create_graph=True)
+        for shift in result.shifts:
+            # Or the caller's backward pass would store a gradient, as large as the layer, that nobody reads.
+            shift.requires_grad_(False)
+        squares = torch.stack([example_norms(slope) for slope in slopes]).square()
+        penalty = (squares * (squares >= self.threshold)).sum() / len(inputs)
         return (self.loss or cross_entropy)(logits.clone(), labels.clone()) + self.strength * penalty
-
-
-def _penalized_pass(
-    network: HookedModel, inputs: Tensor, labels: Tensor, threshold: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The logits, the labels as class indices, and the penalty at unit strength."""
-    check_tensor(inputs)
-    apart = fixed_batch_statistics(network.names, second_order=True)
-    # Fused attention kernels have no second derivative.
-    with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), apart:
-        result = network.run(inputs)
-        if not result.shifts:
-            # Without a hidden layer the input stands in for one.
-            inputs = inputs.detach().clone().requires_grad_()
-            with preserved_buffers(network.names):
-                result = network.run(inputs)
-        labels, logits = as_labels(labels, result.rows, len(inputs)), as_logits(result.rows)
-        slopes = result.gradients(margin_of(logits, labels).sum(), result.shifts or [inputs], create_graph=True)
-    for shift in result.shifts:
-        # Or the caller's backward pass would store a gradient, as large as the layer, that nobody reads.
-        shift.requires_grad_(False)
-    squares = torch.stack([example_norms(slope) for slope in slopes]).square()
-    _drop_zero_curvature(squares)
-    return logits, labels, (squares * (squares >= threshold)).sum() / len(inputs)
-
-
-def _drop_zero_curvature(value: Tensor) -> None:
-    """A ReLU has no curvature, but autograd would carry a tensor of zeros from it through every layer below."""
-    waiting, seen = [value.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-            if node.name() in _PIECEWISE_LINEAR:
-                node.register_hook(lambda gradients, _: (gradients[0], None))
-
-
-# The steps add up to at most this many radii, enough to cross the ball and turn back (Madry et al. 2018).
-_RADII_TRAVELLED = 2.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,9 +108,8 @@ class AllLayerMarginLoss:
         check_size("margin", self.margin, zero=True)
 
     def __call__(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-        return RobustMarginLoss(radius=0, steps=1, margin=self.margin, layers=self.layers, loss=self.loss)(
-            model, inputs, labels
-        )
+        objective = RobustMarginLoss(radius=0, steps=1, margin=self.margin, layers=self.layers, loss=self.loss)
+        return objective(model, inputs, labels)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,16 +139,13 @@ class RobustMarginLoss:
         check_size("margin", self.margin, zero=True)
         check_norm(self.norm)
         whole("steps", self.steps)
-        ends = (-math.inf, math.inf) if self.clip is None else self.clip
-        if not (
-            isinstance(ends, tuple | list)
-            and [isinstance(end, Real) for end in ends] == [True] * 2
-            and ends[0] < ends[1]
-        ):
+        ends = (0, 1) if self.clip is None else self.clip
+        is_pair = isinstance(ends, tuple | list) and len(ends) == 2 and all(isinstance(end, Real) for end in ends)
+        if not (is_pair and ends[0] < ends[1]):
             raise InputError(f"clip is {self.clip!r}, but it must be a pair (least, largest), such as (0, 1).")
 
     def __call__(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-        check_tensor(inputs)
+        _check_tensor(inputs)
         if self.radius and not inputs.is_floating_point():
             raise InputError(
                 f"inputs holds {inputs.dtype}, around which there is no ball. "
@@ -197,47 +160,34 @@ class RobustMarginLoss:
                 step = rate * self.margin * _unit(torch.cat(by_layer, dim=1))
                 shaken = _within(torch.cat(parts, dim=1) + step, self.margin) if parts else step
                 parts = list(torch.split(shaken, [slope.shape[1] for slope in by_layer], dim=1))
-                if by_input is not None:
+                if self.radius:
                     moved = self._moved(inputs.detach(), moved, by_input, rate)
-        with preserved_buffers(network.names):
-            # The offset is a constant, but whatever computed the inputs still gets its gradient.
-            return self._perturbed(
-                network, inputs + (moved - inputs.detach()) if self.radius else inputs, labels, parts
-            )[1]
+        # The offset is a constant, but whatever computed the inputs still gets its gradient.
+        attacked = inputs + (moved - inputs.detach()) if self.radius else inputs
+        return self._loss(_perturbed(network, attacked, parts), labels)
 
     def _slopes(
         self, network: HookedModel, inputs: Tensor, labels: Tensor, parts: list[Tensor]
-    ) -> tuple[list[Tensor], Tensor | None, Tensor]:
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
         """Each example's gradients by d and by its input, and the labels as class indices. No parts mean d = 0."""
         sources = [inputs.detach().requires_grad_()] if self.radius else []
         inputs = sources[0] if sources else inputs
         # Rewinding the generator gives all passes the same dropout masks.
-        with (
-            torch.random.fork_rng(devices=[inputs.device] if inputs.is_cuda else []),
-            fixed_batch_statistics(network.names),
-        ):
-            if not parts:
+        rewound = torch.random.fork_rng(devices=[inputs.device] if inputs.is_cuda else [])
+        with rewound, fixed_batch_statistics(network.names):
+            if parts:
+                result = _perturbed(network, inputs, [part.detach().requires_grad_() for part in parts])
+            else:
                 # This pass finds the layers, and is the only one that updates batch norm's running statistics.
                 result = network.run(inputs, norms=True)
+                result = _shifted(result, torch.zeros_like(result.rows, requires_grad=True))
                 labels = as_labels(labels, result.rows, len(inputs))
-                shift = torch.zeros_like(result.rows, requires_grad=True)
-                loss = (self.loss or cross_entropy)(as_logits(result.rows + shift), labels.clone())
-                slopes = result.gradients(loss, [*result.shifts, shift, *sources])
-                by_layer = [slope * norm.detach()[:, None] for slope, norm in zip(slopes, result.norms, strict=False)]
-            else:
-                parts = [part.detach().requires_grad_() for part in parts]
-                with preserved_buffers(network.names):
-                    result, loss = self._perturbed(network, inputs, labels, parts)
-                slopes = result.gradients(loss, [*parts, *sources])
-                by_layer = slopes[: len(parts)]
-        return by_layer, slopes[-1] if sources else None, labels
+            slopes = result.gradients(self._loss(result, labels), [*result.shifts, *sources])
+        by_layer = [slope * norm.detach()[:, None] for slope, norm in zip(slopes, result.norms, strict=False)]
+        return by_layer, slopes[-1], labels
 
-    def _perturbed(
-        self, network: HookedModel, inputs: Tensor, labels: Tensor, parts: list[Tensor]
-    ) -> tuple[Pass, Tensor]:
-        result = network.run(inputs, perturbation=parts[:-1])
-        logits = as_logits(result.rows + parts[-1] * result.norms[-1][:, None])
-        return result, (self.loss or cross_entropy)(logits, labels.clone())
+    def _loss(self, result: Pass, labels: Tensor) -> Tensor:
+        return (self.loss or cross_entropy)(as_logits(result.rows), labels.clone())
 
     def _moved(self, centre: Tensor, current: Tensor, slope: Tensor, rate: float) -> Tensor:
         offset = (current - centre).reshape(slope.shape)
@@ -250,6 +200,22 @@ class RobustMarginLoss:
             return moved
         # An input that starts outside the range is not dragged out of its ball.
         return moved.clamp(centre.clamp_max(self.clip[0]), centre.clamp_min(self.clip[1]))
+
+
+def _perturbed(network: HookedModel, inputs: Tensor, parts: list[Tensor]) -> Pass:
+    """A pass with d added to every hidden layer and to the output. It leaves running statistics alone."""
+    with preserved_buffers(network.names):
+        result = network.run(inputs, perturbation=parts[:-1])
+    return _shifted(result, parts[-1] * result.norms[-1][:, None])
+
+
+def _shifted(result: Pass, shift: Tensor) -> Pass:
+    return replace(result, rows=result.rows + shift, shifts=[*result.shifts, shift])
+
+
+def _check_tensor(inputs: object) -> None:
+    if not isinstance(inputs, Tensor):
+        raise InputError(f"inputs is a {type(inputs).__name__}, but it must be the tensor that the model takes.")
 
 
 def _unit(rows: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ Along a chain the norms multiply. Where branches are added their products add, s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,19 +20,28 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mitrain.errors import InputError
+from mitrain.rows import nested_items
+
+Map = Callable[[Tensor], Tensor]
+
+_CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+_AVERAGES = {f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)}
+_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "einsum", "mul"}
+_AFFINE = _CONVOLUTIONS | _AVERAGES | _PRODUCTS | {"mean", "sum", "interpolate", "div", "truediv"}
+_SUMS = {"add", "sub", "radd", "rsub", "iadd", "isub"}
+_CONCATENATIONS = {"cat", "concat", "concatenate", "stack", "hstack"}
+_STANDARDIZERS = {"layer_norm", "group_norm", "instance_norm", "rms_norm"}
+_LARGEST_DECOMPOSED = 512
+_ELEMENTWISE_WEIGHTS = {"prelu", "embedding", "to", "type_as"}
 
 
 @dataclass(frozen=True)
 class Weights:
-    """One use of a weight tensor as a matrix A, whose operator norm is `norm`.
-
-    Attributes:
-        row_norms: From a tensor like `values`, the Euclidean norms of the rows of its matrix, which sum to ‖Aᵀ‖_{2,1}.
-    """
+    """One use of a weight tensor as a matrix A. From a tensor like `values`, `row_norms` gives the terms of ‖Aᵀ‖₂,₁."""
 
     values: Tensor
     norm: float
-    row_norms: Callable[[Tensor], Tensor]
+    row_norms: Map
 
 
 @torch.no_grad()
@@ -54,47 +64,6 @@ def distance_factor(layers: list[Weights], references: list[Weights] | None) -> 
     return math.pow(sum(math.pow(ratio, 2 / 3) for ratio in ratios), 3 / 2)
 
 
-Map = Callable[[Tensor], Tensor]
-
-_CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
-_AVERAGES = {f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)}
-_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "einsum", "mul"}
-_AFFINE = _CONVOLUTIONS | _AVERAGES | _PRODUCTS | {"mean", "sum", "interpolate", "div", "truediv"}
-_SUMS = {"add", "sub", "radd", "rsub", "iadd", "isub"}
-_CONCATENATIONS = {"cat", "concat", "concatenate", "stack", "hstack"}
-_STANDARDIZERS = {"layer_norm", "group_norm", "instance_norm", "rms_norm"}
-_LARGEST_DECOMPOSED = 512
-_ELEMENTWISE_WEIGHTS = {"prelu", "embedding", "to", "type_as"}
-
-
-@dataclass(frozen=True)
-class SpectralProduct:
-    """`factors` pairs each operation's module with its norm. `uncounted` names those that have none."""
-
-    product: float
-    factors: list[tuple[str, float]]
-    uncounted: list[str]
-    weights: list[Weights]
-
-
-def spectral_product(model: nn.Module, example: Tensor) -> SpectralProduct:
-    """The product for a model in eval mode, at the shape of `example`, a batch of one."""
-    tracer, source = _Tracer(), example.clone()
-    tracer.reached[id(source)] = _Reached(source, 1.0)
-    hooks = []
-    try:
-        for name, module in model.named_modules():
-            hooks.append(module.register_forward_pre_hook(lambda *_, name=name: tracer.inside.append(name)))
-            hooks.append(module.register_forward_hook(lambda *_: tracer.leave()))
-        with torch.no_grad(), tracer:
-            output = model(source)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    product = tracer.reached[id(output)].product if id(output) in tracer.reached else 0.0
-    return SpectralProduct(product, tracer.factors, sorted(tracer.uncounted), tracer.weights)
-
-
 @dataclass(frozen=True)
 class _Reached:
     """A tensor that depends on the input. Holding it keeps its id from being reused."""
@@ -104,15 +73,29 @@ class _Reached:
     padded_from: tuple[_Reached, Map] | None = None
 
 
-class _Tracer(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.reached: dict[int, _Reached] = {}
+class SpectralProduct(TorchFunctionMode):
+    """Follows the forward pass of a model in eval mode on `example`, a batch of one.
+
+    `factors` pairs each operation's module with its norm. `uncounted` names the operations that have none.
+    """
+
+    def __init__(self, model: nn.Module, example: Tensor) -> None:
+        source = example.clone()
+        self.reached = {id(source): _Reached(source, 1.0)}
         self.inside: list[str] = []
         self.factors: list[tuple[str, float]] = []
         self.uncounted: set[str] = set()
         self.weights: list[Weights] = []
+        with ExitStack() as hooks:
+            for name, module in model.named_modules():
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: self.inside.append(name)))
+                hooks.enter_context(module.register_forward_hook(self._leave))
+            with torch.no_grad(), self:
+                output = model(source)
+        self.product = self.reached[id(output)].product if id(output) in self.reached else 0.0
+        self.reached.clear()
 
-    def leave(self) -> None:
+    def _leave(self, *_: object) -> None:
         self.inside.pop()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -120,7 +103,7 @@ class _Tracer(TorchFunctionMode):
         sources = [self.reached[id(t)] for t in _tensors([args, kwargs]) if id(t) in self.reached]
         result = func(*args, **kwargs)
         name = func.__name__.strip("_")
-        outputs = list(_tensors(args[0] if name == "setitem" else result))
+        outputs = _tensors(args[0] if name == "setitem" else result)
         if sources and outputs:
             operation = _Operation(name, func, args, kwargs)
             first = sources[0]
@@ -153,7 +136,10 @@ class _Tracer(TorchFunctionMode):
         """Return the operator norm and the input that it applies to (before any padding), or None if it has no norm."""
         name, argument = operation.name, operation.argument
         if name == "linear":
-            return _matrix_norm(argument(1, "weight")), source
+            matrix = torch.atleast_2d(argument(1, "weight")).double()  # type: ignore[no-untyped-call]
+            if min(matrix.shape) > _LARGEST_DECOMPOSED:  # Iteration is then faster than a full decomposition.
+                return _affine_norm(matrix.detach().mv, matrix[0]), source
+            return float(torch.linalg.matrix_norm(matrix, 2)), source
         if name in _STANDARDIZERS:
             self.uncounted.add(name)
         if name == "batch_norm" or name in _STANDARDIZERS:
@@ -212,20 +198,8 @@ class _Operation:
         return result
 
 
-def _tensors(nest: Any) -> Iterator[Tensor]:
-    if isinstance(nest, Tensor):
-        yield nest
-    elif isinstance(nest, list | tuple | dict):
-        for item in nest.values() if isinstance(nest, dict) else nest:
-            yield from _tensors(item)
-
-
-def _matrix_norm(weight: Tensor) -> float:
-    matrix = weight.detach().reshape(-1, weight.shape[-1]).double()
-    if min(matrix.shape) > _LARGEST_DECOMPOSED:  # Iteration is then faster than a full decomposition.
-        return _affine_norm(matrix.mv, matrix[0])
-    gram = matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix
-    return float(torch.linalg.eigvalsh(gram)[-1].clamp_min(0).sqrt())
+def _tensors(nest: Any) -> list[Tensor]:
+    return [item for item in nested_items(nest) if isinstance(item, Tensor)]
 
 
 def _affine_norm(apply: Map, like: Tensor) -> float:
