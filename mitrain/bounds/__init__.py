@@ -1,70 +1,14 @@
 """One small function per theorem: numbers in, numbers out. Information is in nats."""
 
-from mitrain.bounds.annealed import (
-    annealed_bound,
-    annealed_risk,
-    psi_expected_gap,
-    psi_gap,
-    sub_gamma_expected_gap,
-    sub_gamma_gap,
-    sub_gaussian_gap,
-)
-from mitrain.bounds.cmi import (
-    cmi_fast_rate,
-    cmi_interpolating,
-    cmi_kl,
-    cmi_linear,
-    cmi_root,
-    cmi_second_moment,
-    compression_cmi,
-    private_cmi,
-)
-from mitrain.bounds.information import (
-    clipped_steps,
-    gaussian_mean_bound,
-    gibbs_gap,
-    gradient_variance,
-    individual_sample,
-    inverse_dual,
-    noisy_steps_information,
-    output_noise_information,
-    sgld_by_example,
-    xu_raginsky,
-)
-from mitrain.bounds.kl import kl_inverse
-from mitrain.bounds.leave_out import leave_out_kl, leave_out_root, leave_out_second_moment
-from mitrain.bounds.posterior import (
-    catoni,
-    catoni_single_draw,
-    hold_out,
-    mcallester,
-    monte_carlo_risk,
-    occam_kl,
-    pac_bayes_kl,
-    pac_bayes_relaxed,
-    private_prior,
-    risk_from_annealed,
-)
-from mitrain.bounds.teachers import (
-    coded_model,
-    gibbs_draw_bound,
-    gibbs_oracle,
-    guess_and_check_bound,
-    safe_log_z,
-    teacher_bound,
-    teacher_oracle,
-    teacher_sample_size,
-)
-from mitrain.bounds.vc import (
-    bernstein_expected,
-    bernstein_probable,
-    conditional_bernstein,
-    conditional_pac_bayes,
-    rademacher_gap,
-    unexpected_bernstein,
-    vc_cmi,
-    vc_gap,
-)
+# ruff: noqa: F403, F405
+from mitrain.bounds.annealed import *
+from mitrain.bounds.cmi import *
+from mitrain.bounds.information import *
+from mitrain.bounds.kl import *
+from mitrain.bounds.leave_out import *
+from mitrain.bounds.posterior import *
+from mitrain.bounds.teachers import *
+from mitrain.bounds.vc import *
 
 __all__ = [
     "annealed_bound",

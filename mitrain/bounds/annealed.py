@@ -15,7 +15,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mitrain.arguments import count, failure_probability, nonnegative, positive
+from mitrain.bounds.domains import check
 from mitrain.bounds.information import inverse_dual
 from mitrain.bounds.posterior import private_prior_cost
 from mitrain.errors import InputError
@@ -23,7 +23,7 @@ from mitrain.errors import InputError
 
 def annealed_risk(losses: ArrayLike, *, beta: float, probabilities: ArrayLike | None = None) -> float:
     """M_β of a loss that takes the given values, with equal probabilities by default. It is at most the mean loss."""
-    positive(beta=beta)
+    check(beta=beta)
     values = np.asarray(losses, dtype=float)
     if values.ndim != 1 or values.size == 0 or not np.isfinite(values).all():
         raise InputError(f"losses has shape {values.shape}, but it must be a non-empty list of finite numbers.")
@@ -45,10 +45,7 @@ def annealed_bound(train_risk: float, *, kl: float, n: int, delta: float, beta: 
     """
     if not math.isfinite(train_risk):
         raise InputError(f"train_risk is {train_risk}, but it must be finite.")
-    nonnegative(kl=kl)
-    count(n=n)
-    failure_probability(delta=delta)
-    positive(beta=beta)
+    check(kl=kl, n=n, delta=delta, beta=beta)
     privacy = private_prior_cost(epsilon=epsilon, n=n, delta=delta) if epsilon else 0.0
     return train_risk + (kl + privacy - math.log(delta)) / (n * beta)
 
@@ -95,8 +92,7 @@ def sub_gamma_gap(
 
     A prior chosen with pure ε-DP adds to KL as in `psi_gap`.
     """
-    positive(sigma=sigma, beta=beta)
-    nonnegative(scale=scale)
+    check(sigma=sigma, beta=beta, scale=scale)
     if scale * beta >= 1:
         raise InputError(f"scale × beta is {scale * beta}, but a sub-gamma bound needs it below 1. Lower beta.")
     return psi_gap(
@@ -106,14 +102,12 @@ def sub_gamma_gap(
 
 def sub_gamma_expected_gap(*, sigma: float, scale: float, kl: float, n: int, epsilon: float = 0.0) -> float:
     """gen ≤ √(2σ²y) + cy in expectation, at y = E KL/n, plus ε²/2 for a prior chosen with pure ε-DP."""
-    positive(sigma=sigma)
-    nonnegative(scale=scale)
+    check(sigma=sigma, scale=scale)
     information = _information(kl, n, epsilon)
     return sigma * math.sqrt(2 * information) + (scale * information if scale and information else 0.0)
 
 
 def _information(kl: float, n: int, epsilon: float) -> float:
     """At least I(W;S)/n, since I(W;S) ≤ I(prior;S) + I(W;S | prior) ≤ nε²/2 + E KL."""
-    nonnegative(kl=kl, epsilon=epsilon)
-    count(n=n)
+    check(kl=kl, epsilon=epsilon, n=n)
     return kl / n + epsilon * epsilon / 2

@@ -12,7 +12,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mitrain.arguments import count, nonnegative, positive
+from mitrain.arguments import nonnegative, positive
+from mitrain.bounds.domains import check
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
 from mitrain.subsampling import sampled_divergence
@@ -20,15 +21,13 @@ from mitrain.subsampling import sampled_divergence
 
 def xu_raginsky(information: float, *, n: int, sigma: float = 0.5) -> float:
     """|gen| ≤ √(2σ² I(W;S)/n), for n i.i.d. examples (Xu and Raginsky 2017, Theorem 1)."""
-    nonnegative(information=information)
-    count(n=n)
-    positive(sigma=sigma)
+    check(information=information, n=n, sigma=sigma)
     return math.sqrt(2 * sigma**2 * information / n)
 
 
 def individual_sample(information: ArrayLike, *, sigma: float = 0.5) -> float:
     """|gen| ≤ mean_i √(2σ² I(W;Zi)), from one I(W;Zi) or one per example (Bu, Zou and Veeravalli 2020)."""
-    positive(sigma=sigma)
+    check(sigma=sigma)
     return float(np.mean(np.sqrt(2 * sigma**2 * _nonnegative_terms("information", information))))
 
 
@@ -39,7 +38,7 @@ def inverse_dual(psi: Callable[[float], float], information: float) -> float:
     gives a valid bound, so an inexact search errs on the safe side. Past the end of its domain ψ may be infinite,
     negative or undefined.
     """
-    nonnegative(information=information)
+    check(information=information)
 
     def objective(rate: float) -> float:
         try:
@@ -66,16 +65,13 @@ def gaussian_mean_bound(*, n: int, dimension: int = 1, std: float = 1.0) -> floa
 
     gen ≤ s²d √(2((n+1)/n)² ln(n/(n−1))), where the true gap is 2s²d/n.
     """
-    count(n=n, dimension=dimension)
-    positive(std=std)
+    check(n=n, dimension=dimension, std=std)
     return math.inf if n == 1 else std**2 * dimension * (n + 1) / n * math.sqrt(-2 * math.log1p(-1 / n))
 
 
 def output_noise_information(*, dimension: int, norm: float, noise_std: float) -> float:
     """I(W;S) ≤ (d/2) ln(1 + B²/(d s²)) when W = f(S) + N(0, s²I) and ‖f‖ ≤ B."""
-    count(dimension=dimension)
-    nonnegative(norm=norm)
-    positive(noise_std=noise_std)
+    check(dimension=dimension, norm=norm, noise_std=noise_std)
     return dimension / 2 * math.log1p((norm / noise_std) ** 2 / dimension)
 
 
@@ -84,7 +80,7 @@ def noisy_steps_information(step_sizes: ArrayLike, noise_stds: ArrayLike, *, dim
 
     The steps must be plain gradient steps, and the initialization and the batches must ignore the data.
     """
-    count(dimension=dimension)
+    check(dimension=dimension)
     ratios = _signal_to_noise(step_sizes, noise_stds, clip)
     return float(dimension / 2 * np.log1p(ratios / dimension).sum())
 
@@ -96,8 +92,7 @@ def sgld_by_example(
 
     Step t uses the single example `examples[t]`, chosen without regard to the data. Average over random orders.
     """
-    count(n=n)
-    positive(sigma=sigma)
+    check(n=n, sigma=sigma)
     return sigma / n * _sum_of_roots(_signal_to_noise(step_sizes, noise_stds, clip), examples, n)
 
 
@@ -116,8 +111,7 @@ def gradient_variance(
     Step t uses batch `batches[t]` of a fixed partition into batches of at most b examples; reshuffling is not covered.
     Var_t is the trace of the covariance of the batch's mean gradient across reruns.
     """
-    count(n=n, batch_size=batch_size)
-    positive(sigma=sigma)
+    check(n=n, batch_size=batch_size, sigma=sigma)
     ratios, spread = _signal_to_noise(step_sizes, noise_stds, 1.0), _nonnegative_terms("variances", variances)
     if spread.shape != ratios.shape:
         raise InputError(f"There are {len(ratios)} steps but {len(spread)} variances. Give one variance per step.")
@@ -126,8 +120,7 @@ def gradient_variance(
 
 def gibbs_gap(information: float, *, lautum: float, gamma: float) -> float:
     """gen = (I(W;S) + lautum)/γ exactly, for the posterior ∝ prior × exp(−γ Lh) (Aminian et al. 2021)."""
-    nonnegative(information=information, lautum=lautum)
-    positive(gamma=gamma)
+    check(information=information, lautum=lautum, gamma=gamma)
     return (information + lautum) / gamma
 
 
@@ -161,8 +154,7 @@ def clipped_steps(*, steps: int, noise_multiplier: float, rate: float = 1.0, sig
     I(W;S) ≤ nTK. For full batches K = 1/(2z²), so |gen| ≤ σ√T/z. This is the bound of Negrea et al. (2019) with the
     largest gradient in place of each example's own.
     """
-    count(steps=steps)
-    positive(noise_multiplier=noise_multiplier, rate=rate, sigma=sigma)
+    check(steps=steps, noise_multiplier=noise_multiplier, rate=rate, sigma=sigma)
     if rate > 1:
         raise InputError(f"rate is {rate}, but a probability is at most 1. Give the batch size divided by n.")
     return math.sqrt(2 * sigma**2 * steps * float(sampled_divergence(1 / noise_multiplier, rate)))

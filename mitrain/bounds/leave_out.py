@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import math
 
-from mitrain.arguments import nonnegative, unit_interval
+from mitrain.bounds.domains import check
 from mitrain.bounds.kl import binary_kl, largest_within
-from mitrain.errors import InputError
 
 
 def leave_out_root(information: float, *, held_out: float) -> float:
     """|gen| ≤ √(J/(2pq)) for a loss in [0, 1], by Pinsker's inequality (after Rammal et al. 2022)."""
-    _check(information, held_out)
+    check(information=information, held_out=held_out)
     return math.sqrt(information / (2 * held_out * (1 - held_out)))
 
 
@@ -24,8 +23,7 @@ def leave_out_kl(train_risk: float, *, information: float, held_out: float) -> f
     It follows from data processing and the convexity of kl. If Lh = 0 it gives at most J/(q ln(1/q)), the bound of
     Haghifam et al. (2022) for one held-out example.
     """
-    unit_interval(train_risk=train_risk)
-    _check(information, held_out)
+    check(train_risk=train_risk, information=information, held_out=held_out)
     return largest_within(lambda risk: least_information(train_risk, risk, held_out), train_risk, information)
 
 
@@ -35,22 +33,14 @@ def leave_out_second_moment(information: float, *, variance: float, held_out: fl
     The gap is Cov(loss, held out)/(pq). Cauchy–Schwarz bounds that covariance, with kl(π‖q) ≥ φ (π − q)² for
     φ = ln(p/q)/(p − q) ≥ 2 (Ordentlich and Weinberger 2005).
     """
-    _check(information, held_out)
-    nonnegative(variance=variance)
+    check(information=information, held_out=held_out, variance=variance)
     lead = 1 - 2 * held_out
     phi = 2 * math.atanh(lead) / lead if lead else 2.0
-    return (
-        0.0 if 0 in (information, variance) else math.sqrt(variance * information / phi) / (held_out * (1 - held_out))
-    )
+    covariance = 0.0 if 0 in (information, variance) else math.sqrt(variance * information / phi)
+    return covariance / (held_out * (1 - held_out))
 
 
 def least_information(train_risk: float, risk: float, held_out: float) -> float:
     """Return the least information J that is compatible with this training risk and held-out risk."""
     mixed = train_risk + held_out * (risk - train_risk)
     return held_out * binary_kl(risk, mixed) + (1 - held_out) * binary_kl(train_risk, mixed)
-
-
-def _check(information: float, held_out: float) -> None:
-    nonnegative(information=information)
-    if not 0 < held_out < 1:
-        raise InputError(f"held_out is {held_out}, but it is the share of examples left out, strictly between 0 and 1.")

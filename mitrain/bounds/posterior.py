@@ -12,33 +12,33 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mitrain.arguments import count, failure_probability, nonnegative, positive, unit_interval
+from mitrain.bounds.domains import check
 from mitrain.bounds.kl import kl_inverse
 from mitrain.errors import InputError
 
 
 def mcallester(train_risk: float, *, kl: float, n: int, delta: float) -> float:
     """L ≤ Lh + √((KL + ln(2√n/δ))/(2n)) (McAllester 1999, with the constant of Maurer 2004)."""
-    unit_interval(train_risk=train_risk)
+    check(train_risk=train_risk)
     return min(1.0, train_risk + math.sqrt(_budget(kl, n, delta) / 2))
 
 
 def pac_bayes_kl(train_risk: float, *, kl: float, n: int, delta: float) -> float:
     """L ≤ kl⁻¹(Lh, (KL + ln(2√n/δ))/n) (Seeger 2002; Maurer 2004)."""
-    unit_interval(train_risk=train_risk)
+    check(train_risk=train_risk)
     return kl_inverse(train_risk, _budget(kl, n, delta))
 
 
 def pac_bayes_relaxed(train_risk: float, *, kl: float, n: int, delta: float) -> float:
     """L ≤ Lh + √(2 Lh c) + 2c with c = (KL + ln(2√n/δ))/n: a rate of 1/n when Lh is small (McAllester 2003)."""
-    unit_interval(train_risk=train_risk)
+    check(train_risk=train_risk)
     budget = min(1.0, _budget(kl, n, delta))
     return min(1.0, train_risk + math.sqrt(2 * train_risk * budget) + 2 * budget)
 
 
 def catoni(train_risk: float, *, kl: float, n: int, delta: float, rate: float) -> float:
     """L ≤ Φ⁻¹_{λ/n}(Lh + (KL + ln(1/δ))/λ), for a rate λ fixed before the data is seen (Catoni 2007)."""
-    nonnegative(kl=kl)
+    check(kl=kl)
     return catoni_single_draw(train_risk, log_ratio=kl, n=n, delta=delta, rate=rate)
 
 
@@ -47,10 +47,7 @@ def catoni_single_draw(train_risk: float, *, log_ratio: float, n: int, delta: fl
 
     The probability is over the data and that draw, so the rule that gives the posterior must be fixed in advance.
     """
-    unit_interval(train_risk=train_risk)
-    count(n=n)
-    failure_probability(delta=delta)
-    positive(rate=rate)
+    check(train_risk=train_risk, n=n, delta=delta, rate=rate)
     if not log_ratio > -math.inf:
         raise InputError(f"log_ratio is {log_ratio}, but it must be ln dρ/dπ at a draw from the posterior ρ.")
     return risk_from_annealed(max(0.0, train_risk + (log_ratio - math.log(delta)) / rate), beta=rate / n)
@@ -58,8 +55,7 @@ def catoni_single_draw(train_risk: float, *, log_ratio: float, n: int, delta: fl
 
 def risk_from_annealed(annealed: float, *, beta: float) -> float:
     """L ≤ Φ⁻¹_β(M_β) = (1 − e^(−βM))/(1 − e^(−β)), with equality for a 0-1 loss (Catoni 2007)."""
-    nonnegative(annealed=annealed)
-    positive(beta=beta)
+    check(annealed=annealed, beta=beta)
     return min(1.0, math.expm1(-beta * annealed) / math.expm1(-beta))
 
 
@@ -70,9 +66,7 @@ def private_prior_cost(*, epsilon: float, n: int, delta: float) -> float:
     for halving the bound's own δ (Dziugaite and Roy 2018). Neighbouring samples differ by one replaced example.
     Finite-time SGLD is not pure DP.
     """
-    nonnegative(epsilon=epsilon)
-    count(n=n)
-    failure_probability(delta=delta)
+    check(epsilon=epsilon, n=n, delta=delta)
     return math.log(2) + n * epsilon * epsilon / 2 + epsilon * math.sqrt(n / 2 * (math.log(4) - math.log(delta)))
 
 
@@ -81,8 +75,7 @@ def private_prior(train_risk: float, *, kl: float, n: int, delta: float, epsilon
 
     Neighbouring samples differ by one replaced example (Dziugaite and Roy 2018; Banerjee and Montúfar 2021).
     """
-    nonnegative(kl=kl)
-    positive(beta=beta)
+    check(kl=kl, beta=beta)
     cost = private_prior_cost(epsilon=epsilon, n=n, delta=delta)
     return catoni(train_risk, kl=kl + cost, n=n, delta=delta, rate=n * beta)
 
@@ -94,9 +87,7 @@ def occam_kl(curvatures: ArrayLike, *, distance: float, precision: float, n: int
     is the log Occam factor (MacKay 1992; Banerjee and Montúfar 2021). Beside this KL, Lh must be the real loss under
     the posterior, and not its quadratic model.
     """
-    nonnegative(distance=distance)
-    positive(precision=precision, beta=beta)
-    count(n=n)
+    check(distance=distance, precision=precision, beta=beta, n=n)
     eigenvalues = np.asarray(curvatures, dtype=float)
     if eigenvalues.ndim != 1 or not (np.isfinite(eigenvalues) & (eigenvalues >= 0)).all():
         raise InputError(
@@ -113,22 +104,16 @@ def monte_carlo_risk(estimate: float, *, draws: int, delta: float) -> float:
     A draw shared by a batch counts once; a fresh draw for every example makes m = n × passes. This δ adds to that of
     the bound that takes the result.
     """
-    unit_interval(estimate=estimate)
-    count(draws=draws)
-    failure_probability(delta=delta)
+    check(estimate=estimate, draws=draws, delta=delta)
     return kl_inverse(estimate, (math.log(2) - math.log(delta)) / draws)
 
 
 def hold_out(error: float, *, n: int, delta: float) -> float:
     """L ≤ kl⁻¹(error, ln(1/δ)/n), for one predictor that is independent of the n examples (Langford 2005)."""
-    unit_interval(error=error)
-    count(n=n)
-    failure_probability(delta=delta)
+    check(error=error, n=n, delta=delta)
     return kl_inverse(error, -math.log(delta) / n)
 
 
 def _budget(kl: float, n: int, delta: float) -> float:
-    nonnegative(kl=kl)
-    count(n=n)
-    failure_probability(delta=delta)
+    check(kl=kl, n=n, delta=delta)
     return (kl + math.log(2 * math.sqrt(n)) - math.log(delta)) / n

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 
-from mitrain.arguments import count, failure_probability, nonnegative, positive, unit_interval
+from mitrain.arguments import positive
+from mitrain.bounds.domains import check
 from mitrain.bounds.kl import binary_kl, kl_inverse, largest_within
 from mitrain.bounds.posterior import catoni_single_draw
 from mitrain.errors import InputError
@@ -20,9 +21,7 @@ def guess_and_check_bound(log_probability: float, *, n: int, delta: float) -> fl
 
     `log_probability` is ln π(interpolators), or any smaller number.
     """
-    _at_most_zero(log_probability=log_probability)
-    count(n=n)
-    failure_probability(delta=delta)
+    check(log_probability=log_probability, n=n, delta=delta)
     return min(1.0, (-log_probability - math.log(delta)) / n)
 
 
@@ -39,8 +38,7 @@ def teacher_bound(size: int, *, levels: int, n: int, delta: float) -> float:
 def teacher_sample_size(size: int, *, levels: int, risk: float, delta: float) -> int:
     """The least n at which `teacher_bound` reaches `risk`: ⌈(m ln Q + ln(1/δ))/risk⌉."""
     positive(risk=risk)
-    unit_interval(risk=risk)
-    failure_probability(delta=delta)
+    check(risk=risk, delta=delta)
     return math.ceil((_teacher_nats(size, levels) - math.log(delta)) / risk)
 
 
@@ -50,9 +48,7 @@ def gibbs_draw_bound(train_risk: float, *, log_z: float, beta: float, rate: floa
     `log_z` is ln Z_β = ln E_π exp(−β Lh), or any smaller number. β multiplies the mean loss; it and the `rate` λ are
     fixed before the data is seen.
     """
-    _at_most_zero(log_z=log_z)
-    unit_interval(train_risk=train_risk)
-    positive(beta=beta)
+    check(log_z=log_z, train_risk=train_risk, beta=beta)
     return catoni_single_draw(train_risk, log_ratio=-beta * train_risk - log_z, n=n, delta=delta, rate=rate)
 
 
@@ -66,11 +62,8 @@ def gibbs_oracle(risk: float, *, kl: float, n: int, delta: float, rate: float | 
     Pass the β of your draw as `rate`. Without one the result is b = kl⁻¹(q, (KL + ln(2/δ))/n), which holds only for a
     draw at the best β, n ln(b(1 − q)/(q(1 − b))). That β ignores the sample, and is infinite when R = 0.
     """
-    unit_interval(risk=risk)
-    nonnegative(kl=kl)
-    count(n=n)
-    failure_probability(delta=delta)
-    train_risk = _largest_mean(risk, math.log(2 / delta) / n)
+    check(risk=risk, kl=kl, n=n, delta=delta)
+    train_risk = largest_within(lambda q: binary_kl(q, risk), risk, math.log(2 / delta) / n) if risk else 0.0
     if rate is None:
         return coded_model(train_risk, nats=kl, n=n, delta=delta / 2)
     return catoni_single_draw(train_risk, log_ratio=kl, n=n, delta=delta / 2, rate=rate)
@@ -80,7 +73,7 @@ def teacher_oracle(
     teacher_risk: float, *, size: int, levels: int, n: int, delta: float, rate: float | None = None
 ) -> float:
     """`gibbs_oracle` with ρ on the networks that copy one teacher on the grid, so that KL ≤ m ln Q."""
-    unit_interval(teacher_risk=teacher_risk)
+    check(teacher_risk=teacher_risk)
     return gibbs_oracle(teacher_risk, kl=_teacher_nats(size, levels), n=n, delta=delta, rate=rate)
 
 
@@ -90,10 +83,7 @@ def coded_model(train_risk: float, *, nats: float, n: int, delta: float) -> floa
     `nats` is the code length, m ln Q for m parameters on Q levels. It must cover all that prediction takes from the
     data, scales and preprocessing included.
     """
-    unit_interval(train_risk=train_risk)
-    nonnegative(nats=nats)
-    count(n=n)
-    failure_probability(delta=delta)
+    check(train_risk=train_risk, nats=nats, n=n, delta=delta)
     return kl_inverse(train_risk, (nats - math.log(delta)) / n)
 
 
@@ -102,25 +92,14 @@ def safe_log_z(log_estimate: float, *, delta: float) -> float:
 
     This δ adds to that of the bound that takes the result.
     """
-    failure_probability(delta=delta)
+    check(delta=delta)
     if not log_estimate < math.inf:
         raise InputError(f"log_estimate is {log_estimate}, but it must be the logarithm of a finite estimate of Z.")
     return min(0.0, log_estimate + math.log(delta))
 
 
 def _teacher_nats(size: int, levels: int) -> float:
-    count(size=size, levels=levels)
+    check(size=size, levels=levels)
     if levels < 2:
         raise InputError(f"levels is {levels}, but a grid needs at least 2 values, such as 16 for 4 bits.")
     return size * math.log(levels)
-
-
-def _largest_mean(risk: float, budget: float) -> float:
-    """The largest q with kl(q‖risk) ≤ budget, rounded up."""
-    return largest_within(lambda q: binary_kl(q, risk), risk, budget) if risk else 0.0
-
-
-def _at_most_zero(**values: float) -> None:
-    for name, value in values.items():
-        if not value <= 0:
-            raise InputError(f"{name} is {value}, but it must be the logarithm of a number in [0, 1]. Check its sign.")

@@ -11,7 +11,8 @@ import math
 import numpy as np
 from scipy.special import logsumexp
 
-from mitrain.arguments import count, failure_probability, nonnegative, unit_interval
+from mitrain.arguments import count, unit_interval
+from mitrain.bounds.domains import check
 from mitrain.errors import InputError
 
 
@@ -22,10 +23,10 @@ def vc_cmi(*, dimension: int, n: int) -> float:
     (Steinke and Zakynthinou 2020; Grünwald, Steinke and Zakynthinou 2021). Other ERMs can reach n ln 2.
     Above d = 10⁶ the sum is bounded by 2n H(min(d/2n, ½)), which is larger by less than one part in 10⁵.
     """
-    count(n=n)
+    check(n=n)
     if dimension == 0:
         return 0.0
-    count(dimension=dimension)
+    check(dimension=dimension)
     if min(dimension, 2 * n) > 10**6:
         share = min(dimension, n) / (2 * n)
         return -2 * n * (share * math.log(share) + (1 - share) * math.log1p(-share))
@@ -39,8 +40,7 @@ def vc_gap(*, dimension: int, n: int, delta: float) -> float:
     Source: Mohri, Rostamizadeh and Talwalkar, Foundations of Machine Learning. Sauer's estimate needs d ≤ n, so a
     larger dimension counts as n, where the bound already exceeds 1.
     """
-    count(n=n)
-    failure_probability(delta=delta)
+    check(n=n, delta=delta)
     log_growth = 0.0
     if dimension != 0:
         count(dimension=dimension)
@@ -54,9 +54,7 @@ def rademacher_gap(complexity: float, *, n: int, delta: float) -> float:
     R̂ = E_σ sup_f mean_i σ_i loss(f, z_i) is the empirical Rademacher complexity of the loss class (Mohri, Rostamizadeh
     and Talwalkar). The supremum must be exact: a heuristic fit gives less, and then this bounds nothing.
     """
-    nonnegative(complexity=complexity)
-    count(n=n)
-    failure_probability(delta=delta)
+    check(complexity=complexity, n=n, delta=delta)
     return 2 * complexity + 3 * math.sqrt(math.log(2 / delta) / (2 * n))
 
 
@@ -90,8 +88,7 @@ def bernstein_expected(cmi: float, *, n: int, bernstein: tuple[float, float], ex
 
     `cmi` is the total I(W;U|Z), pow(a) = max(a^(1/(2−β)), a) and η_max = 1/(2B C_{1/4}).
     """
-    nonnegative(cmi=cmi)
-    count(n=n)
+    check(cmi=cmi, n=n)
     beta, eta = _rates(bernstein, excess)
     return min(1, 2 * beta) * excess + 4 * _power(cmi / (n * eta), beta)
 
@@ -104,9 +101,7 @@ def bernstein_probable(
     K is the KL to an almost exchangeable prior, averaged over the ghost sample (Grünwald, Steinke and Zakynthinou
     2021). llog = ln(⌈log₂ √n⌉ + 3), where the paper has + 2; the larger constant is the safe one.
     """
-    nonnegative(kl=kl)
-    count(n=n)
-    failure_probability(delta=delta)
+    check(kl=kl, n=n, delta=delta)
     beta, eta = _rates(bernstein, excess)
     root = math.sqrt(n)
     complexity = kl + math.log(math.ceil(math.log2(root)) + 3)
@@ -147,8 +142,7 @@ def conditional_bernstein(
 
 def _unconditional_constants(n: int, delta: float) -> dict[float, float]:
     """ϑ(η) for each η in G. For X ≤ 1, E exp(η(EX − X − ηϑ(η)X²)) ≤ 1."""
-    count(n=n)
-    failure_probability(delta=delta)
+    check(n=n, delta=delta)
     size = max(1, math.ceil(math.log2(math.sqrt(n / -math.log(delta)) / 2)))
     return {0.5**power: _log_remainder(0.5**power) for power in range(1, size + 1)}
 
@@ -158,7 +152,7 @@ def _empirical(
 ) -> float:
     """Return the gap bound from E exp(ηn(gap − η constant V) − KL) ≤ 1, by Markov and a union bound over η."""
     unit_interval(second_moment=moment)
-    nonnegative(kl=kl)
+    check(kl=kl)
 
     def least(constants: dict[float, float], moment: float, kl: float, n: float, delta: float) -> float:
         complexity = (kl + math.log(len(constants)) - math.log(delta)) / n
@@ -166,7 +160,7 @@ def _empirical(
 
     if reference_moment is None:
         return least(constants, moment, kl, n, delta)
-    unit_interval(reference_moment=reference_moment)
+    check(reference_moment=reference_moment)
     # Each part has that inequality given the other. They are dependent, so Cauchy–Schwarz joins them at half the rate.
     references = least(_unconditional_constants(n, delta), reference_moment, 0.0, n / 2, delta / 2)
     return least(constants, moment, kl, n / 2, delta / 2) + references
@@ -179,9 +173,7 @@ def conditional_pac_bayes(kl: float, *, n: int, delta: float) -> float:
     sample: that gap is 1/√n-sub-Gaussian under the prior, so E exp((n − 1) gap²/2) ≤ √n. The second is Hoeffding's
     step from the ghost sample to the population. Each spends δ/2.
     """
-    nonnegative(kl=kl)
-    count(n=n)
-    failure_probability(delta=delta)
+    check(kl=kl, n=n, delta=delta)
     if n == 1:
         return math.inf
     to_ghost = math.sqrt(2 * (kl + math.log(2 * math.sqrt(n) / delta)) / (n - 1))

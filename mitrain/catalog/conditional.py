@@ -1,21 +1,11 @@
 """Information about which examples were trained on, given a supersample or a table, and the theorems on it."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
+from typing import Any
 
 from mitrain import bounds
-from mitrain.catalog.theorem import (
-    CMI,
-    EXPECTED_GAP,
-    EXPECTED_RISK,
-    UNBOUNDED_EXPECTED_GAP,
-    Entry,
-    Method,
-    QuantityEntry,
-    Subject,
-)
+from mitrain.catalog.theorem import CMI, EXPECTED_GAP, EXPECTED_RISK, Entry, Method, QuantityEntry, Subject
 
 METHODS = {
     "counts": Method("counts of outcomes against memberships, over the runs"),
@@ -25,6 +15,7 @@ METHODS = {
 _paired = partial(QuantityEntry, design="supersample", methods=("counts", "attack"))
 _left_out = partial(QuantityEntry, design="leave_out", methods=("counts", "attack"))
 _pooled = partial(_paired, pooled=True)
+_of_scores = partial(QuantityEntry, between="one score and its membership", methods=("attack",), rung=False)
 QUANTITIES = {
     "cmi": _paired("CMI", "model and all memberships", methods=("outputs", "attack"), total=True, remedy="use_e_cmi"),
     "f_cmi": _paired("f-CMI", "predictions and one membership", remedy="continuous_predictions"),
@@ -36,11 +27,9 @@ QUANTITIES = {
     "single_loss_rounded": _pooled("Single-loss MI, rounded", "one rounded loss and its membership", rung=False),
     "leave_out_cmi": _left_out("Leave-out CMI", "one loss and its membership"),
     "leave_out_cmi_rounded": _left_out("Leave-out CMI, rounded", "one rounded loss and its membership"),
-    "score_cmi": _paired("Score CMI", "one score and its membership", methods=("attack",), rung=False),
-    "leave_out_score_cmi": _left_out(
-        "Leave-out score CMI", "one score and its membership", methods=("attack",), rung=False
-    ),
-    "model_score_cmi": _paired("Model's score CMI", "one score and its membership", design="model", rung=False),
+    "score_cmi": _of_scores("Score CMI", design="supersample"),
+    "leave_out_score_cmi": _of_scores("Leave-out score CMI", design="leave_out"),
+    "model_score_cmi": _of_scores("Model's score CMI", design="model", methods=("counts", "attack")),
 }
 INPUTS = {
     "e_cmi_mean_root": "the mean over pairs of √(2 e-CMI_i)",
@@ -66,17 +55,23 @@ def _as_it_is(mean_root: float) -> float:
     return mean_root
 
 
+def _root(key: str, title: str, source: str, quantity: str, **more: Any) -> Entry:
+    """√(2J), with a quantity per example as J."""
+    measured = QUANTITIES[quantity]
+    formula = f"|gap| ≤ (b − a) √(2 {measured.per_example})"
+    inputs = {"information": f"{quantity}/n" if measured.total else quantity}
+    return _bounded(bounds.cmi_root, title, (source,), key=key, formula=formula, inputs=inputs, **more)
+
+
+def _mean_root(key: str, title: str, source: str, quantity: str, **more: Any) -> Entry:
+    """The mean over pairs of √(2J), which the analysis measures under the same key."""
+    formula = f"|gap| ≤ (b − a) mean_i √(2 {QUANTITIES[quantity].symbol}_i)"
+    entry = partial(_bounded, _as_it_is, title, (source,), key=key, formula=formula, floor="interval")
+    return entry(inputs={"mean_root": key}, requires=(quantity,), **more)
+
+
 _ON_SUPERSAMPLES = (
-    _bounded(
-        bounds.cmi_root,
-        "CMI bound",
-        ("steinke2020",),
-        EXPECTED_GAP,
-        information=_ANY_RUNG,
-        key="cmi_root",
-        formula="|gap| ≤ (b − a) √(2 CMI/n)",
-        inputs={"information": "cmi/n"},
-    ),
+    _root("cmi_root", "CMI bound", "steinke2020", "cmi", subject=EXPECTED_GAP, information=_ANY_RUNG),
     _on_risk(
         bounds.cmi_linear,
         "CMI bound, linear",
@@ -87,44 +82,10 @@ _ON_SUPERSAMPLES = (
         formula="test ≤ 2 train + 3 CMI/n" + _RESCALED,
         inputs={"information": "cmi/n", "train_risk": "train"},
     ),
-    _bounded(
-        bounds.cmi_root,
-        "f-CMI bound",
-        ("harutyunyan2021",),
-        key="f_cmi_root",
-        formula="|gap| ≤ (b − a) √(2 f-CMI)",
-        assumes=_PREDICTED,
-        inputs={"information": "f_cmi"},
-    ),
-    _bounded(
-        _as_it_is,
-        "f-CMI bound, mean of roots",
-        ("harutyunyan2021",),
-        key="f_cmi_mean_root",
-        formula="|gap| ≤ (b − a) mean_i √(2 f-CMI_i)",
-        assumes=_PREDICTED,
-        requires=("f_cmi",),
-        inputs={"mean_root": "f_cmi_mean_root"},
-        floor="interval",
-    ),
-    _bounded(
-        bounds.cmi_root,
-        "e-CMI bound",
-        ("hellstrom2022",),
-        key="e_cmi_root",
-        formula="|gap| ≤ (b − a) √(2 e-CMI)",
-        inputs={"information": "e_cmi"},
-    ),
-    _bounded(
-        _as_it_is,
-        "e-CMI bound, mean of roots",
-        ("hellstrom2022",),
-        key="e_cmi_mean_root",
-        formula="|gap| ≤ (b − a) mean_i √(2 e-CMI_i)",
-        requires=("e_cmi",),
-        inputs={"mean_root": "e_cmi_mean_root"},
-        floor="interval",
-    ),
+    _root("f_cmi_root", "f-CMI bound", "harutyunyan2021", "f_cmi", assumes=_PREDICTED),
+    _mean_root("f_cmi_mean_root", "f-CMI bound, mean of roots", "harutyunyan2021", "f_cmi", assumes=_PREDICTED),
+    _root("e_cmi_root", "e-CMI bound", "hellstrom2022", "e_cmi"),
+    _mean_root("e_cmi_mean_root", "e-CMI bound, mean of roots", "hellstrom2022", "e_cmi"),
     _on_risk(
         bounds.cmi_kl,
         "e-CMI bound, binary kl",
@@ -135,14 +96,7 @@ _ON_SUPERSAMPLES = (
         formula="kl(train ‖ (train + test)/2) ≤ e-CMI" + _RESCALED,
         inputs={"information": "e_cmi", "train_risk": "train"},
     ),
-    _bounded(
-        bounds.cmi_root,
-        "Loss difference",
-        ("wang2023",),
-        key="ld_mi_root",
-        formula="|gap| ≤ (b − a) √(2 ld-MI)",
-        inputs={"information": "ld_mi"},
-    ),
+    _root("ld_mi_root", "Loss difference", "wang2023", "ld_mi"),
     _on_risk(
         bounds.cmi_interpolating,
         "Interpolating",
@@ -222,7 +176,7 @@ _ON_LEAVING_OUT = (
         bounds.leave_out_second_moment,
         "Leave-out, second moment",
         ("ordentlich2005",),
-        UNBOUNDED_EXPECTED_GAP,
+        Subject("expected gap"),
         key="leave_out_second_moment",
         formula="|gap| ≤ √(V J (p − q)/ln(p/q))/(pq), V being the variance of an example's loss across runs",
         assumes=(_AT_RANDOM, "V is finite, and the runs saw the tail that makes it up"),

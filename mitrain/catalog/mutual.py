@@ -1,22 +1,12 @@
 """I(W;S) and I(W;Zi), what noisy training reveals, and the theorems on these."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from mitrain import bounds
-from mitrain.catalog.theorem import (
-    EXPECTED_GAP,
-    UNBOUNDED_EXPECTED_GAP,
-    Entry,
-    Method,
-    QuantityEntry,
-    Subject,
-    value_of,
-)
+from mitrain.catalog.theorem import EXPECTED_GAP, Entry, Method, QuantityEntry, Subject, value_of
 
 _RARE = ("no kind of output that was too rare to be drawn holds far more than the others",)
 METHODS = {
@@ -36,36 +26,26 @@ METHODS = {
     "path": Method("the likelihood of a noisy training path under each member of a pair"),
 }
 _of_w = partial(QuantityEntry, design="resample")
-_ONE = "model and one example, if Gaussian"
+_whole = partial(_of_w, total=True)
+_gaussian_form = partial(_of_w, methods=("gaussian_form", "share"), modelled=True)
+_ONE = "model and one example"
+_OF_SAMPLE = ("known_law", "channel", "statistic", "entropy", "infinite", "floor", "class_size")
+_OF_EXAMPLE = ("known_law", "neighbours", "infinite", "share")
+_OF_LOSSES = ("losses", "pooled_losses")
+_PATH = "training path and one membership, given the others"
 QUANTITIES = {
-    "global": _of_w(
-        "I(W;S)",
-        "model and training set",
-        methods=("known_law", "channel", "statistic", "entropy", "infinite", "floor", "class_size"),
-        total=True,
-        remedy="add_noise",
-    ),
-    "lautum": _of_w("Lautum", "model and training set, reversed", methods=("known_law",), total=True, rung=False),
-    "individual": _of_w(
-        "I(W;Zi)", "model and one example", methods=("known_law", "neighbours", "infinite", "share"), remedy="add_noise"
-    ),
-    "individual_gaussian": _of_w("I(W;Zi), Gaussian form", _ONE, methods=("gaussian_form", "share"), modelled=True),
-    "individual_evaluated": _of_w(
-        "I(W;Zi), evaluated", "one example and its loss", methods=("losses", "pooled_losses")
-    ),
+    "global": _whole("I(W;S)", "model and training set", methods=_OF_SAMPLE, remedy="add_noise"),
+    "lautum": _whole("Lautum", "model and training set, reversed", methods=("known_law",), rung=False),
+    "individual": _of_w("I(W;Zi)", _ONE, methods=_OF_EXAMPLE, remedy="add_noise"),
+    "individual_gaussian": _gaussian_form("I(W;Zi), Gaussian form", f"{_ONE}, if Gaussian"),
+    "individual_evaluated": _of_w("I(W;Zi), evaluated", "one example and its loss", methods=_OF_LOSSES),
     "individual_by_row": _of_w("I(W;Zi), by row", "model and one row of the table", methods=("critic",), rung=False),
     "individual_pooled": _of_w(
         "I(W;Zi), pooled", "training and test losses", methods=("losses",), rung=False, pooled=True
     ),
-    "global_smoothed": _of_w(
-        "I(W';S)", "smoothed model and training set", methods=("channel",), total=True, rung=False
-    ),
-    "individual_smoothed": _of_w(
-        "I(W';Zi)", f"smoothed {_ONE}", methods=("gaussian_form", "share"), rung=False, modelled=True
-    ),
-    "trajectory_cmi": QuantityEntry(
-        "Path CMI", "training path and one membership, given the others", "supersample", ("path",)
-    ),
+    "global_smoothed": _whole("I(W';S)", "smoothed model and training set", methods=("channel",), rung=False),
+    "individual_smoothed": _gaussian_form("I(W';Zi)", f"smoothed {_ONE}, if Gaussian", rung=False),
+    "trajectory_cmi": QuantityEntry("Path CMI", _PATH, "supersample", ("path",)),
 }
 INPUTS = {
     "train": "the expected training loss, in the bound's design",
@@ -90,26 +70,21 @@ _INFORMATION = Subject("I(W;S)", unit="nats", solvable=False)
 # A list of steps is tied to the n that it was run at.
 _SCHEDULED_GAP = Subject("expected gap", EXPECTED_GAP.trivial, solvable=False)
 _ON_W = ("i.i.d. examples", "W holds all that prediction uses")
-_STEPS = (
-    "i.i.d. examples",
-    "steps see the data only through gradients with Gaussian noise",
-    "start and batches ignore the data",
-)
+_NOISY = "steps see the data only through gradients with Gaussian noise"
+_STEPS = ("i.i.d. examples", _NOISY, "start and batches ignore the data")
 _SEPARATE_STEPS = (*_STEPS, "each example's gradient ignores the rest of its batch")
-_ON_LOSSES = ("i.i.d. examples", "a bounded loss")
 _GAUSSIAN = "W is Gaussian, alone and given one example, and ignores the order of the examples"
 _REMAINDER = " + the measured gap(W) − gap(W'), for W' = W + N(0, s²I)"
 _CLIPPED = "gradients of norm at most G"
 
 _global = partial(Entry, title="Global (Xu–Raginsky)", sources=("xu2017",), key="xu_raginsky", assumes=_ON_W)
 _individual = partial(Entry, title="Individual-sample", sources=("bu2020",), key="individual_sample", assumes=_ON_W)
+_derived = partial(_individual, derived=True)
+_on_losses = partial(_derived, bounds.individual_sample, assumes=("i.i.d. examples", "a bounded loss"), unit_loss=True)
 _gaussian = partial(
-    _individual,
-    title="Individual-sample, Gaussian form",
-    key="individual_sample_gaussian",
-    assumes=(*_ON_W, _GAUSSIAN),
-    derived=True,
+    _derived, title="Individual-sample, Gaussian form", key="individual_sample_gaussian", assumes=(*_ON_W, _GAUSSIAN)
 )
+_on_steps = partial(Entry, design="resample", uses=("clip", "step sizes", "step noise"))
 
 
 def output_noise(*, dimension: int, norm: float, noise_std: float, n: int, sigma: float = 0.5) -> float:
@@ -148,30 +123,22 @@ _ON_INFORMATION = (
         formula="|gap| ≤ √(2σ² I(W;S) / n)",
         inputs={"information": "global", "n": "n", "sigma": "sigma"},
     ),
-    _individual(
-        bounds.individual_sample,
+    _on_losses(
         title="Individual-sample, from losses",
         key="individual_sample_evaluated",
-        derived=True,
         formula="|gap| ≤ (b − a) √(J/2), J = E_z KL(law of l(W, z) given Zi = z ‖ law of l(W, z))",
-        assumes=_ON_LOSSES,
         inputs={"information": "individual_evaluated"},
         floor="value",
-        unit_loss=True,
     ),
-    _individual(
-        bounds.individual_sample,
+    _on_losses(
         title="Individual-sample, pooled",
         key="individual_sample_pooled",
-        derived=True,
         formula="|gap| ≤ (b − a) √(kl(training risk ‖ risk)/2)",
-        assumes=_ON_LOSSES,
         inputs={"information": "individual_pooled"},
-        unit_loss=True,
     ),
     _individual(
         bounds.inverse_dual,
-        subject=UNBOUNDED_EXPECTED_GAP,
+        subject=Subject("expected gap"),
         information="I(W;Zi), or I(W;S)/n",
         formula="gap ≤ ψ*⁻¹(mean_i I(W;Zi))",
         inputs={"information": "individual", "psi": "psi"},
@@ -215,7 +182,7 @@ _ON_INFORMATION = (
         assumes=(*_ON_W, _GAUSSIAN.replace("W", "W'")),
         inputs={"information": "individual_smoothed", "remainder": "smoothing_remainder", "sigma": "sigma"},
     ),
-    Entry(bounds.gaussian_mean_bound, "Mean of Gaussians", ("bu2020",), UNBOUNDED_EXPECTED_GAP),
+    Entry(bounds.gaussian_mean_bound, "Mean of Gaussians", ("bu2020",), Subject("expected gap")),
     Entry(bounds.output_noise_information, "Information under output noise", ("xu2017",), _INFORMATION, derived=True),
     Entry(
         output_noise,
@@ -231,7 +198,7 @@ _ON_INFORMATION = (
         uses=("radius", "output noise"),
         applied=bounds.xu_raginsky,
     ),
-    Entry(
+    _on_steps(
         bounds.noisy_steps_information,
         "Noisy steps",
         ("pensia2018",),
@@ -240,11 +207,9 @@ _ON_INFORMATION = (
         formula="|gap| ≤ √(σ² Σ_t d ln(1 + η_t²G²/(d s_t²))/n)",
         assumes=(*_STEPS, _CLIPPED),
         inputs={"information": "noisy_steps_cap", "n": "n", "sigma": "sigma"},
-        design="resample",
-        uses=("clip", "step sizes", "step noise"),
         applied=bounds.xu_raginsky,
     ),
-    Entry(
+    _on_steps(
         bounds.sgld_by_example,
         "Noisy steps, by example",
         ("bu2020",),
@@ -253,11 +218,9 @@ _ON_INFORMATION = (
         formula="|gap| ≤ E (σ/n) Σ_i √(Σ_{t in T_i} η_t²G²/s_t²)",
         assumes=(*_STEPS, _CLIPPED, "one example a step"),
         inputs={"per_sigma": "steps_by_example", "sigma": "sigma"},
-        design="resample",
-        uses=("clip", "step sizes", "step noise"),
         applied=_scaled,
     ),
-    Entry(
+    _on_steps(
         bounds.gradient_variance,
         "Gradient variance",
         ("wang2021",),
@@ -266,7 +229,6 @@ _ON_INFORMATION = (
         formula="|gap| ≤ (σ√(2b)/(2n)) Σ_j √(Σ_{t in T_j} β_t η_t Var_t), with s_t² = 2η_t/β_t",
         assumes=(*_STEPS, "fixed, disjoint batches"),
         inputs={"per_sigma": "steps_by_variance", "sigma": "sigma"},
-        design="resample",
         uses=("gradient variance", "step sizes", "step noise"),
         applied=_scaled,
     ),

@@ -1,25 +1,11 @@
 """Theorems on one model or one posterior: VC classes, PAC-Bayes, and those that certificates state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from mitrain import bounds
-from mitrain.catalog.theorem import (
-    CMI,
-    EXPECTED_GAP,
-    GAP,
-    RISK,
-    UNBOUNDED_EXPECTED_GAP,
-    UNBOUNDED_GAP,
-    Entry,
-    Method,
-    QuantityEntry,
-    Subject,
-    value_of,
-)
+from mitrain.catalog.theorem import CMI, EXPECTED_GAP, GAP, RISK, Entry, Method, QuantityEntry, Subject, value_of
 
 METHODS = {"prior": Method("the mean of −ln prior(output)")}
 _to_prior = partial(QuantityEntry, between="model and a prior", design="supersample", total=True, rung=False)
@@ -165,12 +151,13 @@ _UNBOUNDED = (
     Entry(bounds.annealed_risk, "Annealed risk", ("zhang2006",), value_of("annealed risk")),
     Entry(bounds.annealed_bound, "Information exponential inequality", ("zhang2006",), Subject("annealed risk")),
     Entry(bounds.risk_from_annealed, "Risk from the annealed risk", _CATONI, RISK),
-    Entry(bounds.psi_gap, "General ψ", _BANERJEE, UNBOUNDED_GAP),
-    Entry(bounds.psi_expected_gap, "General ψ, in expectation", _BANERJEE, UNBOUNDED_EXPECTED_GAP),
+    Entry(bounds.psi_gap, "General ψ", _BANERJEE, Subject("gap")),
+    Entry(bounds.psi_expected_gap, "General ψ, in expectation", _BANERJEE, Subject("expected gap")),
     Entry(bounds.sub_gaussian_gap, "Sub-Gaussian", _BANERJEE, GAP),
-    Entry(bounds.sub_gamma_gap, "Sub-gamma", _BANERJEE, UNBOUNDED_GAP),
-    Entry(bounds.sub_gamma_expected_gap, "Sub-gamma, in expectation", _BANERJEE, UNBOUNDED_EXPECTED_GAP),
+    Entry(bounds.sub_gamma_gap, "Sub-gamma", _BANERJEE, Subject("gap")),
+    Entry(bounds.sub_gamma_expected_gap, "Sub-gamma, in expectation", _BANERJEE, Subject("expected gap")),
 )
+_LOG_Z = Subject("ln Z", relation="≥", solvable=False)
 _TEACHERS = (
     Entry(bounds.guess_and_check_bound, "Guess and check", ("buzaglo2024",), RISK),
     Entry(bounds.teacher_bound, "Narrow teacher", ("buzaglo2024",), RISK),
@@ -179,9 +166,7 @@ _TEACHERS = (
     Entry(bounds.gibbs_oracle, "Oracle inequality for a distribution", _ORACLE, RISK, derived=True),
     Entry(bounds.teacher_oracle, "Oracle inequality", _ORACLE, RISK, derived=True),
     Entry(bounds.coded_model, "One coded model", ("langford2005",), RISK),
-    Entry(
-        bounds.safe_log_z, "Partition function", _ORACLE, Subject("ln Z", relation="≥", solvable=False), derived=True
-    ),
+    Entry(bounds.safe_log_z, "Partition function", _ORACLE, _LOG_Z, derived=True),
 )
 
 

@@ -1,7 +1,5 @@
 """What the symbols and terms of a report mean."""
 
-from __future__ import annotations
-
 from mitrain.catalog import ENTRIES, QUANTITIES, SECTIONS
 
 # These mean the same in any sentence, table or chart of an audit.

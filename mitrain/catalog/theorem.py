@@ -1,7 +1,5 @@
 """The types that describe a theorem, a quantity and a method of measuring it."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import reprlib
@@ -55,7 +53,7 @@ class Theorem:
 
 @dataclass(frozen=True)
 class Subject:
-    """What a function's result is. `trivial` gives, from its arguments, the bound that holds without it."""
+    """What a function's result is. `trivial` gives, from its arguments, the bound that holds without it, if any."""
 
     name: str
     trivial: Callable[[Mapping[str, Any]], float] = lambda _: math.inf
@@ -72,8 +70,6 @@ GAP = Subject("gap", _loss_range)
 EXPECTED_GAP = Subject("expected gap", _loss_range)
 RISK = Subject("risk", lambda _: 1.0)
 EXPECTED_RISK = Subject("expected risk", lambda _: 1.0)
-UNBOUNDED_GAP = Subject("gap")
-UNBOUNDED_EXPECTED_GAP = Subject("expected gap")
 CMI = Subject("CMI", lambda arguments: arguments["n"] * math.log(2), unit="nats", solvable=False)
 
 
