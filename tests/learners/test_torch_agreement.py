@@ -17,7 +17,7 @@ from mitrain.errors import InputError
 from mitrain.learners import TorchSGD
 from mitrain.learners.batches import NO_ROW
 from mitrain.learners.networks import training
-from mitrain.learners.networks.engines import ACTIVATIONS
+from mitrain.learners.networks.dense import ACTIVATIONS
 from mitrain.learners.networks.optimizers import ELEMENTWISE
 from mitrain.learners.networks.selection import route_for
 

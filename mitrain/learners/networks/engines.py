@@ -1,7 +1,4 @@
-"""The three engines that give gradients: one run on its own module, many through vmap, or many perceptrons by hand.
-
-Activations are kept as (runs, features, rows), so the softmax vectorizes along rows and no gradient is transposed.
-"""
+"""The two engines that give the gradients of any module: for one run at a time, or for many through vmap."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -186,6 +183,14 @@ class Vmapped:
         each: Sequence[Tensor] = of_all(self.weights, self.untrained, *singly, (self.runs, examples))
         return each
 
+    def outputs(self, module: nn.Module, runs: list[int], batches: Iterable[Any]) -> Tensor:
+        """Return some runs' outputs (runs, rows, ...) on the same inputs, through the code of a copy of `module`."""
+        scorer = _Scorer(copy_of(module), lambda module, inputs, _: call(module, inputs), padded=False)
+        tensors = dict(zip(trainable(module), self.weights, strict=True)) | self.untrained
+        state = {f"module.{name}": tensor[runs] for name, tensor in tensors.items()}
+        each = vmap(lambda own, inputs: functional_call(scorer, own, (inputs, None, None)), in_dims=(0, None))
+        return torch.cat([each(state, batch) for batch in batches], 1)
+
     def _loss(
         self,
         weights: list[Tensor],
@@ -201,13 +206,6 @@ class Vmapped:
             self.dropout.index, self.dropout.examples = index, rows
         loss: Tensor = functional_call(self.scorer, state, (inputs, targets, self.dropout), tie_weights=False)
         return loss.mean()
-
-
-def stacked_outputs(module: nn.Module, state: dict[str, Tensor], batches: Iterable[Any]) -> Tensor:
-    """Return the outputs (runs, rows, ...) on the CPU, for weights and buffers with runs along their first axis."""
-    scorer = _Scorer(copy_of(module), lambda module, inputs, _: call(module, inputs), padded=False)
-    each = vmap(lambda own, inputs: functional_call(scorer, own, (inputs, None, None)), in_dims=(0, None))
-    return torch.cat([each({f"module.{name}": state[name] for name in state}, batch) for batch in batches], 1).cpu()
 
 
 class _Scorer(nn.Module):
@@ -250,105 +248,3 @@ def _clipped_means(each: Sequence[Tensor], clip: float, factors: Tensor | None, 
     scale = 1.0 if factors is None else factors.to(norms)[:, None]
     shares = (scale * clip / examples / (scale * norms).clamp(min=clip) * (1 if counts is None else counts))[:, None]
     return [(shares @ part).reshape(runs, *whole.shape[2:]) for part, whole in zip(flat, each, strict=True)]
-
-
-# Those that treat each number on its own, and have neither weights nor randomness.
-ACTIVATIONS = (
-    *(nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.SiLU, nn.Mish, nn.LeakyReLU, nn.ReLU6, nn.ELU, nn.CELU, nn.SELU),
-    *(nn.Softplus, nn.Softsign, nn.LogSigmoid, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.Threshold, nn.Identity),
-    *(nn.Softshrink, nn.Hardshrink, nn.Tanhshrink),
-)
-
-
-def is_perceptron(module: nn.Module, inputs: Any) -> bool:
-    """Whether the module is nothing but linear layers with one activation between each two."""
-    if not isinstance(inputs, Tensor) or not (inputs.ndim == 2 or _flattens(module)):
-        return False
-    layers = _layers(module)
-    alternates = len(layers) % 2 and all(
-        type(layer) in ACTIVATIONS if depth % 2 else type(layer) is nn.Linear for depth, layer in enumerate(layers)
-    )
-    if not alternates:
-        return False
-    customized = any(
-        value
-        for part in module.modules()
-        for name, value in vars(part).items()
-        if "_hooks" in name or name == "forward"
-    )
-    own = [weight for layer in layers[::2] for weight in (layer.weight, layer.bias) if weight is not None]
-    untied = list(map(id, own)) == list(map(id, trainable(module).values()))
-    return untied and not customized
-
-
-def _layers(module: nn.Module) -> list[nn.Module]:
-    return list(module)[_flattens(module) :] if type(module) is nn.Sequential else [module]
-
-
-def _flattens(module: nn.Module) -> bool:
-    first = module[0] if type(module) is nn.Sequential else None
-    return type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1)
-
-
-class Dense:
-    """Many perceptrons at once. The interface is `Vmapped`'s."""
-
-    loss = None
-
-    def __init__(self, modules: Sequence[nn.Module], criterion: str, clip: float | None, device: torch.device) -> None:
-        layers = _layers(modules[0])
-        self.criterion, self.clip = criterion, clip
-        self.leaves = self.weights = list(stack([trainable(module) for module in modules], device).values())
-        remaining, self.found = iter(self.weights), [torch.zeros_like(weight) for weight in self.weights]
-        self.layers = [
-            (next(remaining), None if layer.bias is None else next(remaining)[:, :, None]) for layer in layers[::2]
-        ]
-        self.activations = layers[1::2]
-
-    def gradients(self, inputs: Tensor, targets: Tensor, counts: Tensor | None = None) -> Sequence[Tensor]:
-        """The next call overwrites these gradients, since reusing their memory keeps it in the cache."""
-        return self.add_gradients(self.found, inputs, targets, counts, keep=0, rate=1)
-
-    def add_gradients(self, onto: list[Tensor], *batch: Any, keep: float, rate: float) -> list[Tensor]:
-        """Set `onto` to keep × onto + rate × gradients. On the weights, that is a step which stores no gradient."""
-        remaining, share = iter(onto), rate / batch[0].shape[1]
-        for (_, bias), signal, incoming in zip(self.layers, *self.backpropagate(*batch), strict=True):
-            next(remaining).baddbmm_(signal, incoming.mT, beta=keep, alpha=share)
-            if bias is not None:
-                next(remaining).mul_(keep).add_(signal.sum(2), alpha=share)
-        return onto
-
-    def backpropagate(
-        self, inputs: Tensor, targets: Tensor, counts: Tensor | None = None
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Return two lists over the layers: each example's loss gradient at the layer's output, and its input."""
-        incoming, graphs = [inputs.flatten(2).mT], []
-        for depth, (weight, bias) in enumerate(self.layers):
-            output = weight.bmm(incoming[-1]) if bias is None else torch.baddbmm(bias, weight, incoming[-1])
-            if depth < len(self.activations):
-                layer, output = self.activations[depth], output.requires_grad_()
-                with torch.enable_grad():
-                    graphs.append((layer(output.clone() if getattr(layer, "inplace", False) else output), output))
-                incoming.append(graphs[-1][0].detach())
-        signals = [self._output_signal(output, targets.reshape(*inputs.shape[:2], -1).mT)]
-        for depth in range(len(self.layers) - 1, 0, -1):
-            signals[:0] = torch.autograd.grad(*graphs[depth - 1], self.layers[depth][0].mT.bmm(signals[0]))
-        if self.clip is not None:
-            # One example's gradient is an outer product, so its norm is a product of norms (Goodfellow 2015).
-            squares = [
-                signal.square().sum(1) * (entering.square().sum(1) + (bias is not None))
-                for (_, bias), signal, entering in zip(self.layers, signals, incoming, strict=True)
-            ]
-            shares = self.clip / torch.stack(squares).sum(0).sqrt().clamp(min=self.clip)
-            signals = [signal.mul_(shares[:, None]) for signal in signals]
-        if counts is not None:
-            signals = [signal.mul_(counts[:, None]) for signal in signals]
-        return signals, incoming
-
-    def _output_signal(self, output: Tensor, targets: Tensor) -> Tensor:
-        width = output.shape[1]
-        if self.criterion == "squared":
-            return output.sub_(targets).mul_(2 / width)
-        if width == 1:
-            return output.sigmoid_().sub_(targets)
-        return output.softmax(1).scatter_add_(1, targets, output.new_full(targets.shape, -1.0))

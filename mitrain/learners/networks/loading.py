@@ -1,8 +1,9 @@
 """Turns rows in the user's containers into the batches that a module takes, and finds out what `collate` does."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,12 +12,22 @@ from torch.utils.data import default_collate
 
 from mitrain.data.datasets import as_columns
 from mitrain.errors import InputError
-from mitrain.nn.tensors import RandomnessWatcher, as_tensor, leaves, mapped
+from mitrain.nn.tensors import RandomnessWatcher, as_tensor, leaves, mapped, moved
 from mitrain.nn.tokens import own_labels
 from mitrain.notices import Notice
-from mitrain.rows import View, as_array, as_items, copied, is_dataset, label_field, labelled, take
+from mitrain.rows import View, as_array, as_items, blocks, copied, is_dataset, label_field, labelled, row_count, take
 
 Batch = tuple[Any, Tensor]
+_ON_DEVICE: WeakKeyDictionary[Any, dict[Any, Batch]] = WeakKeyDictionary()
+
+
+def picked(batch: Any, index: Tensor) -> Any:
+    """`cut`, but several times as fast. The rows are arranged like `index`."""
+    return mapped(lambda part: part.index_select(0, index.flatten()).unflatten(0, index.shape), batch)
+
+
+def joined(join: Callable[[Any], Tensor], batches: Sequence[Batch]) -> Batch:
+    return cast(Batch, mapped(lambda *parts: join(parts), *batches))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +68,25 @@ class Reader:
         if self.blank is not None:
             items = [(item, self.blank) if self.field is None else {self.field: self.blank, **item} for item in items]
         return self.of_items(items)[0]
+
+    def whole_table(self, view: View, device: torch.device, room: float) -> Batch | None:
+        """Return the view's table on the device, where it stays for the audit, or None if it exceeds `room` bytes."""
+        kept = _ON_DEVICE.setdefault(view.table, {})
+        if (key := self._key(device)) not in kept:
+            row = sum(leaf.nbytes for leaf in leaves(self.batch(view[:1])))
+            if row * row_count(view.data) <= room:
+                kept[key] = mapped(Tensor.contiguous, moved(self.batch(view.data), device))
+        return kept.get(key)
+
+    def input_blocks(self, rows: Any, size: int, device: torch.device) -> Iterator[Any]:
+        """Yield copies of the inputs on the device, `size` rows at a time."""
+        table = _ON_DEVICE.get(rows.table, {}).get(self._key(device)) if isinstance(rows, View) else None
+        if table is None:
+            return (moved(copied(self.inputs(block)), device) for block in blocks(rows, size))
+        return (picked(table[0], part) for part in torch.tensor(rows.rows, device=device).split(size))
+
+    def _key(self, device: torch.device) -> Any:
+        return self.dtype, self.integer_inputs, self.criterion, torch.empty(0, device=device).device
 
     def _tensors(self, rows: Any) -> Batch:
         pair = labelled(rows)

@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from mitrain.learners.networks.criteria import Objective
 from mitrain.learners.networks.engines import RunDropout, Separate, TrainingLoss, Vmapped, drops
-from mitrain.learners.networks.loading import Batch
+from mitrain.learners.networks.loading import Batch, joined
 from mitrain.nn.modules import copy_of, perturb_weights, trainable, untrained
-from mitrain.nn.tensors import RandomnessWatcher, gradients_agree, mapped, without_cudnn
+from mitrain.nn.tensors import RandomnessWatcher, gradients_agree, without_cudnn
 from mitrain.rows import copied
 
 _NEVER_REACHED = 1e18
@@ -83,7 +83,7 @@ def vmap_agrees(goal: TrainingLoss, dropout: bool, modules: Sequence[nn.Module],
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")
             stack = Vmapped(modules, goal, masks(*range(len(modules))), device)
-            found = [*stack.gradients(*mapped(lambda *parts: torch.stack(parts), *batches)), *stack.untrained.values()]
+            found = [*stack.gradients(*joined(torch.stack, batches)), *stack.untrained.values()]
     except Exception:
         return False
     if any(tensor is not None and tensor.is_sparse for tensor in expected[0]):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mitrain.errors import InputError
 from mitrain.learners.networks.criteria import check_targets
 from mitrain.learners.networks.engines import TrainingLoss
-from mitrain.learners.networks.loading import Batch, Reader
+from mitrain.learners.networks.loading import Batch, Reader, joined, picked
 from mitrain.nn.backbone import Split
 from mitrain.nn.modules import Factory, fresh
 from mitrain.nn.tensors import cut, has_rows_first, leaves, mapped, moved
@@ -31,6 +31,7 @@ class Route:
         runs: How many are trained together.
         make: Builds what is trained: the user's module, or with a `split` its head.
         shared: Whether `make` reuses parts, so that its modules must be copied.
+        room: The bytes that a table, or the features of its rows, may take on the device.
         itemwise: Whether each batch is put together from single items.
         holds_features: Whether the features of a run's whole sample are looked up before its first step.
         other_draws: Whether a step draws from numpy's or Python's global generator.
@@ -44,6 +45,7 @@ class Route:
     make: Factory
     shared: bool
     reader: Reader
+    room: float
     itemwise: bool
     goal: TrainingLoss
     classifies: bool
@@ -91,34 +93,34 @@ class BatchLoader:
         if route.itemwise:
             self.items = [sample if is_dataset(sample) else as_items(sample) for sample in samples]
             return
-        self.places = np.arange(len(samples) * row_count(samples[0])).reshape(len(samples), -1)
+        self.starts = np.arange(len(samples))[:, None] * row_count(samples[0])
+        self.places, whole = np.arange(len(samples) * row_count(samples[0])), None
         if all(isinstance(sample, View) and sample.table is samples[0].table for sample in samples):
-            # A row goes to the device once, however many runs train on it.
-            rows, self.places = np.unique([view.rows for view in samples], return_inverse=True)
-            samples = [replace(samples[0], rows=rows)]
-        inputs, targets = moved(mapped(lambda *parts: torch.cat(parts), *map(route.reader.batch, samples)), device)
+            self.places = np.concatenate([view.rows for view in samples])
+            whole = None if route.holds_features else route.reader.whole_table(samples[0], device, route.room)
+            if whole is None:
+                rows, self.places = np.unique(self.places, return_inverse=True)
+                samples = [replace(samples[0], rows=rows)]
+        inputs, targets = whole or moved(joined(torch.cat, [route.reader.batch(each) for each in samples]), device)
         route.check(targets)
         self.table = mapped(Tensor.contiguous, (route.features(inputs) if route.holds_features else inputs, targets))
 
     def __call__(self, rows: NDArray[np.int64]) -> Batch:
         """`rows` are positions in each run's own sample, shaped (runs, batch)."""
         if self.table is not None:
-            index = torch.from_numpy(np.take_along_axis(self.places, rows, 1).ravel()).to(self.device)
-            picked: Batch = mapped(lambda part: part.index_select(0, index).unflatten(0, rows.shape), self.table)
+            stacked: Batch = picked(self.table, torch.from_numpy(self.places.take(rows + self.starts)).to(self.device))
             if self.ready:
-                return cut(picked, 0) if self.route.engine == "separate" else picked
+                return cut(stacked, 0) if self.route.engine == "separate" else stacked
         batches = []
         with own_globals():
             for run, rng in enumerate(self.rngs):
                 # Datasets and torchvision's transforms draw from the global generators.
                 seed_globals(int(rng.integers(2**32)))
-                inputs, targets = cut(picked, run) if self.items is None else self._read(self.items[run], rows[run])
+                inputs, targets = cut(stacked, run) if self.items is None else self._read(self.items[run], rows[run])
                 if self.transform is not None:
                     inputs = augmented(self.transform, inputs, len(targets), self.generators[run])
                 batches.append((self.route.features(inputs), targets))
-        if self.route.engine == "separate":
-            return batches[0]
-        return mapped(lambda *parts: torch.stack(parts), *batches)  # type: ignore[no-any-return]
+        return batches[0] if self.route.engine == "separate" else joined(torch.stack, batches)
 
     def _read(self, items: Any, rows: NDArray[np.int64]) -> Batch:
         inputs, targets = self.route.reader.of_items([items[row] for row in rows.tolist()])

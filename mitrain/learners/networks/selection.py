@@ -14,7 +14,8 @@ from mitrain.data.free_memory import free
 from mitrain.errors import InputError
 from mitrain.learners.descent import Plan
 from mitrain.learners.networks.criteria import NAMED, PerExampleLoss, scoring, terms_of
-from mitrain.learners.networks.engines import TrainingLoss, is_perceptron
+from mitrain.learners.networks.dense import is_perceptron
+from mitrain.learners.networks.engines import TrainingLoss
 from mitrain.learners.networks.loading import Batch, Collation, Reader, collation_of, item_of, label_of
 from mitrain.learners.networks.optimizers import is_elementwise, needs_closure, optimizer_for
 from mitrain.learners.networks.probes import StepProbe, is_sum_of_terms, vmap_agrees
@@ -42,7 +43,7 @@ from mitrain.randomness import own_globals, seed_globals
 from mitrain.rows import copied, is_dataset
 
 # On a CPU, batching saves only Python's overhead, and loses once a step's tensors outgrow the cache.
-CACHE_BYTES = {"dense": 2**23, "vmap": 2**24}
+CACHE_BYTES = 2**24
 FEWEST_WORTH_BATCHING = 4
 MOST_RUNS = 1024
 _NEEDS = {
@@ -74,7 +75,7 @@ def runs_at_once(learner: Settings, plan: Plan, module: nn.Module, engine: str, 
     if learner.one_process:
         return runs
     convolves = any(isinstance(layer, CONVOLUTIONS) for layer in module.modules())
-    cached = CACHE_BYTES[engine] // (step * (CONVOLUTION_PENALTY if convolves else 1))
+    cached = CACHE_BYTES // (step * (CONVOLUTION_PENALTY if convolves else 1))
     return min(runs, cached if cached >= FEWEST_WORTH_BATCHING else 1)
 
 
@@ -166,6 +167,7 @@ class _RouteFinder:
         route = Route(
             make=learner.make_module,
             shared=shared,
+            room=budget_of(learner) / 4,
             reader=replace(reader, criterion=name),
             itemwise=itemwise,
             goal=TrainingLoss(
@@ -196,7 +198,7 @@ class _RouteFinder:
         route = replace(
             route,
             goal=replace(route.goal, unused=trial.unused, padded=trial.padded),
-            holds_features=route.split is not None and not route.itemwise and data <= budget_of(learner) / 4,
+            holds_features=route.split is not None and not route.itemwise and data <= route.room,
             eval_batch_size=learner.eval_batch_size or rows,
             dropout=trial.dropout and not trial.recomputes,
             other_draws=trial.other_draws,

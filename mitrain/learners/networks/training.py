@@ -18,7 +18,8 @@ from mitrain.errors import InputError
 from mitrain.estimate import Floats
 from mitrain.learners.batches import DRAWS_AT_ONCE, NO_ROW, batch_rows
 from mitrain.learners.descent import Plan, Seeds, Snapshot
-from mitrain.learners.networks.engines import Dense, Gradients, RunDropout, Separate, Vmapped, stacked_outputs
+from mitrain.learners.networks.dense import Dense
+from mitrain.learners.networks.engines import Gradients, RunDropout, Separate, Vmapped
 from mitrain.learners.networks.loading import Reader
 from mitrain.learners.networks.optimizers import moved_to, optimizer_for, take_step, takes_plain_steps
 from mitrain.learners.networks.route import BatchLoader, Route
@@ -38,7 +39,7 @@ from mitrain.nn.modules import (
 from mitrain.nn.tensors import call, close, ends_in_probabilities, moved, seeded
 from mitrain.nn.tokens import per_sequence, unpadded
 from mitrain.randomness import own_globals, seed_globals
-from mitrain.rows import View, as_array, blocks, copied, take
+from mitrain.rows import View, as_array, blocks, copied, row_count, take
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,8 @@ class TrainedModule:
         with self._scoring():
             if self._together and isinstance(inputs, View) and (found := self._together(self, inputs)) is not None:
                 return found
-            parts = [self._logits(self._reader.inputs(block)).cpu() for block in blocks(inputs, self.eval_batch_size)]
+            batches = self._reader.input_blocks(inputs, self.eval_batch_size, self._device)
+            parts = [self._logits(batch).cpu() for batch in batches]
         if len({part.shape[1:] for part in parts}) > 1:
             raise InputError(
                 "The outputs' shape differs from batch to batch, so they do not form one tensor. Make collate pad to a "
@@ -96,7 +98,7 @@ class TrainedModule:
             if reader.collate is not None:
                 # How a row is padded depends on the other rows, and its loss must not.
                 batches = ((inputs, unpadded(labels, inputs)) for inputs, labels in batches)
-            return np.concatenate([per_sequence(self._logits(inputs), labels) for inputs, labels in batches])
+            return np.concatenate([per_sequence(self._logits(copied(inputs)), labels) for inputs, labels in batches])
 
     def _class_logits(self, inputs: Any) -> Tensor:
         outputs = self._outputs(inputs)
@@ -115,7 +117,6 @@ class TrainedModule:
         return outputs.squeeze(1) if outputs.ndim == 2 else outputs
 
     def _logits(self, inputs: Any) -> Tensor:
-        inputs = moved(copied(inputs), self._device)
         return call(self._trained, inputs if self._split is None else self._split.features(inputs))
 
     @cached_property
@@ -231,24 +232,24 @@ class _Training:
 
     def _together(self, run: int, network: TrainedModule, view: View) -> Tensor | None:
         """Return a run's outputs from one pass with all later runs that trained within these rows, or else None."""
-        route, (rows, places) = self.route, np.unique(view.rows, return_inverse=True)
-        key = view.table, rows.tobytes()
-        pool = set() if (run, key) in self.outputs else set(rows.tolist())
-        later = [at for at in range(run + 1, len(self.views)) if pool and self.views[at].table is view.table]
-        if later := [at for at in later if pool.issuperset(self.views[at].rows)]:
-            alone = network(take(view.data, rows[:2]))
-            runs = [run, *later[: _MOST_OUTPUTS // (len(rows) * alone[0].numel())]]
-            state = dict(zip(trainable(network._trained), self.stack.weights, strict=True))
-            state = {name: tensor[runs] for name, tensor in (state | getattr(self.stack, "untrained", {})).items()}
+        route, stack, key = self.route, self.stack, (view.table, view.rows.tobytes())
+        if (run, key) not in self.outputs and not isinstance(stack, Separate):
+            scored = np.bincount(view.rows, minlength=row_count(view.data)) > 0
+            later = [at for at in range(run + 1, len(self.views)) if self.views[at].table is view.table]
+            later = [at for at in later if scored[self.views[at].rows].all()]
+            if not later and isinstance(stack, Vmapped):
+                return None
+            alone = network(view[:2])
+            runs = [run, *later[: _MOST_OUTPUTS // (len(view) * alone[0].numel())]]
             # The memory is known to hold one training batch for each run.
             size = min(route.eval_batch_size, max(self.plan.batch_size, route.eval_batch_size // len(runs)))
-            batches = (moved(route.reader.inputs(each), self.device) for each in blocks(replace(view, rows=rows), size))
+            batches = map(route.features, route.reader.input_blocks(view, size, self.device))
             # Evaluation may do what vmap cannot, although training did not.
             with suppress(Exception), warnings.catch_warnings(action="error"):
-                outputs = stacked_outputs(network._trained, state, map(route.features, batches))
+                outputs = stack.outputs(network._trained, runs, batches).cpu()
                 if close(alone, outputs[0, :2]):
                     self.outputs |= {(at, key): own for at, own in zip(runs, outputs, strict=True)}
-        return self.outputs.pop((run, key))[places] if (run, key) in self.outputs else None
+        return self.outputs.pop((run, key), None)
 
     def _batch(self, rows: NDArray[np.int64]) -> _Step:
         if not self.plan.poisson:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from mitrain.learners.descent import Plan, Seeds
-from mitrain.learners.networks.engines import Dense, Separate, Vmapped
+from mitrain.learners.networks.dense import Dense
+from mitrain.learners.networks.engines import Separate, Vmapped
 from mitrain.learners.networks.loading import Batch
 from mitrain.learners.networks.route import BatchLoader, Route
 from mitrain.learners.networks.settings import Settings
