@@ -5,9 +5,9 @@ the second.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,11 @@ from mitrain import bounds
 from mitrain.catalog import METHODS
 from mitrain.checks import estimates as checks
 from mitrain.designs.resample import MOST_KSG_COLUMNS, ResampleRuns
-from mitrain.document import Cell, Curve, Curves, Table
+from mitrain.document import Curve, Curves, Table
 from mitrain.estimate import Estimate, Floats, Interval, finite_or_none
 from mitrain.estimators import evaluated
 from mitrain.estimators.channel import LARGEST_SIDE, DegreesOfFreedom, Directions, freedom, within_seeds
-from mitrain.estimators.gibbs import SHARE
+from mitrain.estimators.gibbs import SHARE, share_of
 from mitrain.estimators.intervals import mean_of
 from mitrain.estimators.profile import by_position, by_row, mean_of_roots
 from mitrain.findings import Findings, Section
@@ -37,15 +37,21 @@ def too_few(record: ResampleRuns, least: int) -> Notice | None:
     return Notice("too_few_resamples", least=least, count=record.count) if record.count < least else None
 
 
+def _scored_on_table(runs: Runs, record: ResampleRuns) -> int:
+    """The size of the table if every run was scored on all of it, and otherwise 0."""
+    size = 0 if runs.index is None or record.rows is None else len(runs.index)
+    return size if record.test_losses is not None and record.test_losses.shape[1] == size else 0
+
+
 def measure_evaluated(runs: Runs, record: ResampleRuns, findings: Findings) -> None:
     """Add the information in an example's loss: row by row if each row is drawn often enough, and else from below."""
-    losses, size = record.test_losses, 0 if runs.index is None else len(runs.index)
+    losses, size = record.test_losses, _scored_on_table(runs, record)
     add, confidence = partial(findings.record, "individual_evaluated"), findings.confidence
     if record.train_losses is None or losses is None:
         add(Notice("no_losses_by_example"))
     elif reason := too_few(record, evaluated.FEWEST_RUNS):
         add(reason)
-    elif record.rows is None or losses.shape[1] != size or record.rows.size < evaluated.FEWEST_DRAWS * size:
+    elif record.rows is None or not size or record.rows.size < evaluated.FEWEST_DRAWS * size:
         add(evaluated.pooled_lower(record.train_losses, losses, confidence=confidence), "pooled_losses")
     elif np.array_equal(errors := losses > losses.min(axis=0), errors & (losses == losses.max(axis=0))):
         add(evaluated.evaluated(errors, record.rows, confidence=confidence), "losses")
@@ -73,16 +79,10 @@ def measure_pooled(runs: Runs, record: ResampleRuns, findings: Findings) -> None
 def measure_profiles(runs: Runs, record: ResampleRuns, findings: Findings) -> None:
     """Add I(W;Zi) by row, by position if the order matters, and the mean of its roots."""
     w, z, losses, confidence = record.weights, record.examples, record.test_losses, findings.confidence
-    size = 0 if runs.index is None else len(runs.index)
-    if (
-        record.rows is not None
-        and losses is not None
-        and losses.shape[1] == size
-        and record.count >= checks.FEWEST_RUNS
-    ):
-        copies = np.array([np.bincount(drawn, minlength=size) for drawn in record.rows], dtype=float)
+    if record.count >= checks.FEWEST_RUNS and (size := _scored_on_table(runs, record)):
+        copies = np.array([np.bincount(drawn, minlength=size) for drawn in np.asarray(record.rows)], dtype=float)
         narrow = w if w is not None and w.shape[1] <= MOST_KSG_COLUMNS else None
-        findings.record("individual_by_row", by_row(losses.astype(float), copies, narrow, confidence), "critic")
+        findings.record("individual_by_row", by_row(np.asarray(losses, float), copies, narrow, confidence), "critic")
     found, roots = findings.information.get("individual"), None
     measured = findings.methods.get("individual") == "neighbours"
     if found and measured and w is not None and z is not None and checks.depends_on_order(record, found.per_example):
@@ -168,8 +168,7 @@ _CHOOSING = 4
 _MOST_COST = 0.1
 
 
-@dataclass(frozen=True)
-class Level:
+class Level(NamedTuple):
     """One level of noise. `remainder` is gap(W) − gap(W'), and `individual` may be the reason why there is none."""
 
     noise_std: float
@@ -178,16 +177,12 @@ class Level:
     whole: Estimate
     individual: Estimate | Notice
 
-    def bounds(self, n: int, sigma: float | None) -> tuple[Interval | None, Interval | None]:
-        """The global and the individual-sample bound on the gap of W."""
-
-        def of(information: Estimate | Notice, examples: int) -> Interval | None:
-            if sigma is None or isinstance(information, Notice):
-                return None
-            ends = ((getattr(information, end), getattr(self.remainder, end)) for end in Interval._fields)
-            return Interval(*(bounds.xu_raginsky(i, n=examples, sigma=sigma) + max(rest, 0) for i, rest in ends))
-
-        return of(self.whole, n), of(self.individual, 1)
+    def bound(self, information: Estimate | None, n: int, sigma: float | None) -> Interval | None:
+        """The bound on the gap of W from what W' reveals of n examples."""
+        if sigma is None or information is None:
+            return None
+        ends = ((getattr(information, end), getattr(self.remainder, end)) for end in Interval._fields)
+        return Interval(*(bounds.xu_raginsky(nats, n=n, sigma=sigma) + max(rest, 0) for nats, rest in ends))
 
 
 def measure_smoothing(runs: Runs, record: ResampleRuns, findings: Findings, *, leans: bool) -> Notice | None:
@@ -196,7 +191,7 @@ def measure_smoothing(runs: Runs, record: ResampleRuns, findings: Findings, *, l
     if record.noise_std is not None or {"noisy_steps", "gibbs"} & runs.setup.facts.keys():
         return Notice("noisy_already")
     if weights is None or stds is None or costs is None:
-        return record.unsmoothed or (Notice("not_smoothed"))
+        return record.unsmoothed or Notice("not_smoothed")
     if reason := too_few(record, checks.FEWEST_RUNS):
         return reason
     if not costs.any():
@@ -210,7 +205,11 @@ def measure_smoothing(runs: Runs, record: ResampleRuns, findings: Findings, *, l
     for std, (train, test) in zip(stds.tolist(), costs[apart:].transpose(1, 2, 0), strict=True):
         cost, remainder, gap = (mean_of(x, confidence=confidence) for x in (test, train - test, gaps + test - train))
         whole, moves = directions.at(std, confidence)
-        levels.append(Level(std, cost, remainder, whole, model.form(moves, std, least=0, gap=gap, whole=whole)))
+        form = model.form(moves, std, least=0, gap=gap, whole=whole)
+        if isinstance(form, Notice) and form.code == "gaussian_form_not_normal":
+            # Σ I(W';Zi) ≤ I(W';S) holds whatever the law of W'.
+            form = replace(share_of(whole, record.n), method=f"{SHARE}, since the weights are far from Gaussian")
+        levels.append(Level(std, cost, remainder, whole, form))
     level = levels[chosen]
     at_noise, individual = f"at noise {level.noise_std:.3g}" + GIVEN_SEED * bool(record.same_seed), level.individual
     findings.record("global_smoothed", replace(level.whole, method=f"{level.whole.method}, {at_noise}"), "channel")
@@ -230,42 +229,38 @@ def _choice(runs: Runs, weights: Floats, stds: Floats, costs: Floats, risk: floa
     sigma, directions = runs.setup.loss.sigma or abs(risk), Directions(weights)
     cost = np.abs(costs.mean(axis=0)).max(axis=1)
     affordable = max(int(np.cumprod(cost <= _MOST_COST * sigma).sum()), 1)
-    terms = [
-        sigma * math.sqrt(2 * directions.at(std, 0.5)[0].value / runs.n_of("resample")) for std in stds[:affordable]
-    ]
-    return int(np.argmin(terms + cost[:affordable]))
+    nats = np.array([directions.at(std, 0.5)[0].value for std in stds[:affordable]])
+    return int(np.argmin(sigma * np.sqrt(2 * nats / runs.n_of("resample")) + cost[:affordable]))
 
 
 def _section(runs: Runs, levels: list[Level], chosen: Level, choosing: int, scored: int) -> Section:
-    n, sigma = runs.n_of("resample"), runs.setup.loss.sigma
-    stds, rows, listed = [level.noise_std for level in levels], list[list[Cell]](), list[dict[str, Any]]()
-    whole, single = zip(*(level.bounds(n, sigma) for level in levels), strict=True)
-    for level, *both in zip(levels, whole, single, strict=True):
-        individual = None if isinstance(level.individual, Notice) else level.individual
-        numbers = [level.cost, level.whole, individual, *both]
-        rows.append([level.noise_std, *(each and each.value for each in numbers), "chosen" * (level is chosen)])
-        ends = [each and {end: finite_or_none(value) for end, value in each._asdict().items()} for each in both]
-        parts = {"cost": level.cost, "remainder": level.remainder, "global": level.whole, "individual": individual}
-        entry: dict[str, Any] = {"noise_std": level.noise_std, "chosen": level is chosen}
-        entry |= {name: part and part.to_dict() for name, part in parts.items()}
-        listed.append(entry | {"xu_raginsky": ends[0], "individual_sample": ends[1]})
+    n, sigma, rows, listed = runs.n_of("resample"), runs.setup.loss.sigma, list[Any](), list[dict[str, Any]]()
+    for level in levels:
+        single = None if isinstance(level.individual, Notice) else level.individual
+        parts = {"cost": level.cost, "remainder": level.remainder, "global": level.whole, "individual": single}
+        both = {"xu_raginsky": level.bound(level.whole, n, sigma), "individual_sample": level.bound(single, 1, sigma)}
+        values = [each and each.value for each in (level.cost, level.whole, single, *both.values())]
+        rows.append([level.noise_std, *values, "chosen" if level is chosen else ""])
+        listed.append({"noise_std": level.noise_std, "chosen": level is chosen})
+        listed[-1] |= {name: part and part.to_dict() for name, part in parts.items()}
+        for key, bound in both.items():
+            listed[-1][key] = bound and dict(zip(Interval._fields, map(finite_or_none, bound), strict=True))
     note = (
         f"{choosing} runs chose the level, and {scored} others give these figures. Both bounds are on the gap of the "
         "model without noise: they include what the noise changed in the gap. For scikit-learn models the noise is on "
         "the weights of standardized inputs."
     )
     columns = ["Noise", "Cost in risk", "I(W';S)", "I(W';Zi)", "Global bound", "Individual bound", ""]
-    risk = Curve("Cost in risk", stds, [level.cost if level.cost.low > 0 else None for level in levels], baseline=True)
-    singles = [None if isinstance(level.individual, Notice) else level.individual.value for level in levels]
+    stds, _, wholes, singles, global_bounds, individual_bounds, _ = map(list, zip(*rows, strict=True))
     panels = {
         ("What noise costs, and the bounds that it buys", "Loss"): [
-            risk,
-            Curve("Global bound", stds, [each and each.value for each in whole]),
-            Curve("Individual-sample bound", stds, [each and each.value for each in single]),
+            Curve("Cost in risk", stds, [one.cost if one.cost.low > 0 else None for one in levels], baseline=True),
+            Curve("Global bound", stds, global_bounds),
+            Curve("Individual-sample bound", stds, individual_bounds),
         ],
         ("Information in the smoothed weights", "Nats per example"): [
-            Curve("I(W';S)/n", stds, [level.whole.value / n for level in levels]),
-            Curve("I(W';Zi), Gaussian form", stds, singles),
+            Curve("I(W';S)/n", stds, [whole / n for whole in wholes]),
+            Curve("I(W';Zi)", stds, singles),
         ],
     }
     caption = f"The report quotes the level {chosen.noise_std:.3g}."

@@ -1,10 +1,11 @@
-"""I(W;S), I(W;Zi) and the lautum information from the posteriors that a sampler states, if its draws follow them."""
+"""What follows from the law that a learner states for W given its sample, and tests that its draws follow that law."""
 
 import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 from scipy.special import bdtrc, chdtr, chdtrc, logsumexp
 
@@ -17,6 +18,8 @@ from mitrain.notices import Notice
 # The chance that a test below refutes a sampler that is right.
 _FALSE_ALARM = 1e-6
 _NOT_FOLLOWED = Notice("posterior_not_followed")
+# Chains that mix well still miss these two marks by chance, in up to this share of the runs.
+LARGEST_R_HAT, FEWEST_EFFECTIVE_DRAWS, _TOLERATED_SHARE = 1.05, 100, 0.05
 
 
 def from_posteriors(record: ResampleRuns, *, grouped: bool, confidence: float) -> dict[str, Estimate] | Notice:
@@ -48,7 +51,7 @@ def from_posteriors(record: ResampleRuns, *, grouped: bool, confidence: float) -
         if scales is None or record.weights is None or record.weights.shape != means.shape:
             return Notice("posterior_needs_weights")
         squares = np.square(noise := _whitened(record.weights - means, scales)).sum()
-        if not min(chdtr(means.size, squares), chdtrc(means.size, squares)) > _FALSE_ALARM or lacks_a_direction(noise):
+        if not min(chdtr(means.size, squares), chdtrc(means.size, squares)) > _FALSE_ALARM or _lacks_a_direction(noise):
             return _NOT_FOLLOWED
         if (white := as_output_noise(record)) and white.before_noise is not None:
             first = None if first is None else _whitened(first, scales[:1])
@@ -61,7 +64,32 @@ def from_posteriors(record: ResampleRuns, *, grouped: bool, confidence: float) -
     return {"individual": share_of(found["global"], n)} | found
 
 
-def lacks_a_direction(noise: Floats) -> bool:
+def mixing_warnings(record: ResampleRuns | None) -> list[Notice]:
+    """Warn if MALA's chains have not mixed."""
+    if record is None:
+        return [Notice("mixing_unchecked")]
+    r_hat, size = record.records["r_hat"], record.records["effective_size"]
+    unmixed = ~((r_hat <= LARGEST_R_HAT) & (size >= FEWEST_EFFECTIVE_DRAWS))
+    marks = {"r_hat": r_hat.max(), "largest": LARGEST_R_HAT, "size": size.min(), "fewest": FEWEST_EFFECTIVE_DRAWS}
+    warning = Notice("unmixed", unmixed=unmixed.sum(), runs=len(unmixed), **marks)
+    return [warning] if unmixed.mean() > _TOLERATED_SHARE else []
+
+
+def missing_noise(record: ResampleRuns) -> Notice | None:
+    """Say so if W varies clearly less than its stated `noise_std` implies."""
+    clean = record.before_noise if record.updates is None else record.updates.sum(axis=1)
+    if record.noise_std is None or record.weights is None or clean is None or clean.shape != record.weights.shape:
+        return None
+    steps = 1 if record.updates is None else record.updates.shape[1]
+    noise = (record.weights - clean) / np.linalg.norm(np.broadcast_to(record.noise_std, steps))
+    freedom, spread = clean.size - clean.shape[1], noise.var(axis=0).sum() * len(noise)
+    if chdtr(freedom, spread) < _FALSE_ALARM:
+        return Notice("less_noise_than_stated", ratio=math.sqrt(spread / freedom))
+    # A number that is the same for every sample needs no noise.
+    return Notice("noise_lacks_a_direction") if _lacks_a_direction(noise[:, np.ptp(clean, axis=0) > 0]) else None
+
+
+def _lacks_a_direction(noise: Floats) -> bool:
     """Whether (runs, d) numbers that should be independent standard normals vary too little in some direction."""
     freedom, width = len(noise) - 1, noise.shape[1]
     if not (short := min(freedom, width)):
@@ -93,8 +121,6 @@ def _finite_fault(
     logs: Floats, keys: NDArray[Any] | None, checked: NDArray[np.intp], same_draw: Floats, same_law: Any
 ) -> Notice | None:
     """Test that the outputs are draws from these laws, over one list of hypotheses whose order is not known."""
-    from scipy.optimize import linear_sum_assignment
-
     if keys is None:
         return Notice("posterior_needs_key")
     outputs, drawn = np.unique(keys, return_inverse=True)
@@ -104,7 +130,7 @@ def _finite_fault(
     # chance that the true one is so unlikely.
     totals = np.zeros((len(outputs), logs.shape[1]))
     np.add.at(totals, drawn, logs)
-    best = totals[linear_sum_assignment(totals, maximize=True)].sum()
+    best = totals[scipy.optimize.linear_sum_assignment(totals, maximize=True)].sum()
     tail = min(rate * best + logsumexp((1 - rate) * logs, axis=1).sum() for rate in (0.05, 0.1, 0.2, 0.4, 0.8))
     # A sampler that is greedier than its law repeats its draw too often. No tail exceeds the binomial (Hoeffding 1956).
     repeats = min(1.0, np.exp(2 * logs[checked]).sum(axis=1).mean())

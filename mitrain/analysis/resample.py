@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import chdtr
 
 from mitrain.analysis import individual
 from mitrain.analysis.applying import left_out
 from mitrain.analysis.contrast import contrast
-from mitrain.analysis.posterior import as_output_noise, from_posteriors, lacks_a_direction
+from mitrain.analysis.posterior import as_output_noise, from_posteriors, missing_noise, mixing_warnings
 from mitrain.analysis.trajectory import trajectory_information
 from mitrain.catalog import METHODS
 from mitrain.checks.estimates import beyond_statistic, checked_for_exemplars, copies_an_example
@@ -27,6 +26,11 @@ from mitrain.findings import Findings, Section
 from mitrain.notices import Notice
 from mitrain.runs.runs import Runs
 
+_STRAY_SHARE = 0.005
+# Neighbours must exceed the Gaussian form by more than it is known to be off for least squares.
+_MODEL_SLACK = 1.15
+_NO_OUTPUT = Notice("no_weights")
+
 
 class Found(NamedTuple):
     """An estimate with the key of its method in the catalog."""
@@ -35,30 +39,10 @@ class Found(NamedTuple):
     method: str
 
 
-def _from_stated_law(runs: Runs, record: ResampleRuns, findings: Findings) -> dict[str, Found]:
-    """Return what follows from the law of W given its sample, where the learner states one."""
-    found = from_posteriors(record, grouped=runs.setup.grouped, confidence=findings.confidence)
-    if isinstance(found, Notice):
-        findings.warnings.append(found)
-    elif found:
-        methods = dict.fromkeys(found, "known_law") | ({"individual": "share"} if runs.setup.grouped else {})
-        return {name: Found(estimate, methods[name]) for name, estimate in found.items()}
-    # With output noise, one Gaussian channel on the output is used in place of a sum over the steps.
-    if len(record.train) < FEWEST_RUNS or record.before_noise is not None:
-        return {}
-    mutual = trajectory_information(runs, confidence=findings.confidence)
-    return {} if mutual is None else {"global": Found(mutual, "channel")}
-
-
-_STRAY_SHARE = 0.005
-# Neighbours must exceed the Gaussian form by more than it is known to be off for least squares.
-_MODEL_SLACK = 1.15
-_CONSTANT = Notice("constant_output")
-_NO_OUTPUT = Notice("no_weights")
-
-
 def measure_resample(runs: Runs, findings: Findings) -> None:
     findings.sections |= {"global_against_individual": Section(json=None), "smoothing": Section(json=[])}
+    if runs.setup.facts.get("gibbs", {}).get("law") == "chains":
+        findings.warnings += mixing_warnings(runs.resample)
     if (record := runs.resample) is None:
         _explain(findings, left_out("resample"))
         return
@@ -82,7 +66,7 @@ def _measure_weights(runs: Runs, record: ResampleRuns, findings: Findings) -> No
         least = max(least, findings.information["individual"].low / _MODEL_SLACK)
     stated = as_output_noise(record) if findings.methods.get("global") == "known_law" else None
     form, moves = individual.gaussian_form(runs, stated or record, findings, least)
-    form = _missing_noise(record) or form
+    form = missing_noise(record) or form
     method = individual.gaussian_method(form, findings.information.get("global"), record.n)
     findings.record("individual_gaussian", form, method, *_continuous_table(runs))
     leans = moves is not None and least > moves.gaussian_form(record.n).high
@@ -111,7 +95,7 @@ def _measure_output(runs: Runs, record: ResampleRuns, findings: Findings, least:
         if isinstance(result, Notice):
             reasons[name] = result
         elif name not in found and result.estimate.kind == "exact":
-            reasons[name] = _CONSTANT
+            reasons[name] = Notice("constant_output")
         elif result.method == "neighbours":
             found[name] = Found(checked_for_exemplars(result.estimate, record, least), "neighbours")
         else:
@@ -136,6 +120,21 @@ def _measure_output(runs: Runs, record: ResampleRuns, findings: Findings, least:
     findings.unmeasured |= {name: reason for name, reason in reasons.items() if name not in found}
 
 
+def _from_stated_law(runs: Runs, record: ResampleRuns, findings: Findings) -> dict[str, Found]:
+    """Return what follows from the law of W given its sample, where the learner states one."""
+    found = from_posteriors(record, grouped=runs.setup.grouped, confidence=findings.confidence)
+    if isinstance(found, Notice):
+        findings.warnings.append(found)
+    elif found:
+        methods = dict.fromkeys(found, "known_law") | ({"individual": "share"} if runs.setup.grouped else {})
+        return {name: Found(estimate, methods[name]) for name, estimate in found.items()}
+    # With output noise, one Gaussian channel on the output is used in place of a sum over the steps.
+    if len(record.train) < FEWEST_RUNS or record.before_noise is not None:
+        return {}
+    mutual = trajectory_information(runs, confidence=findings.confidence)
+    return {} if mutual is None else {"global": Found(mutual, "channel")}
+
+
 def _continuous_table(runs: Runs) -> tuple[str, ...]:
     """Return the premise of I(W;Zi) for a deterministic learner on a table, whose rows W's last digits would name."""
     applies = runs.deterministic and runs.setup.population == "table"
@@ -143,7 +142,7 @@ def _continuous_table(runs: Runs) -> tuple[str, ...]:
 
 
 def _global(runs: Runs, record: ResampleRuns, confidence: float) -> Found | Notice:
-    if reason := _missing_noise(record):
+    if reason := missing_noise(record):
         return reason
     if record.noise_std is not None and record.before_noise is not None:
         std, deterministic = float(record.noise_std), bool(runs.deterministic_before_noise)
@@ -182,30 +181,6 @@ def _individual(runs: Runs, record: ResampleRuns, confidence: float) -> Found | 
     return Found(ksg_per_sample(record.weights, record.examples, confidence=confidence), "neighbours")
 
 
-def _missing_noise(record: ResampleRuns) -> Notice | None:
-    """Return a message if W varies significantly less than the stated noise_std implies, else None."""
-    if record.noise_std is None or record.weights is None:
-        return None
-    if record.updates is not None:
-        clean, variance = (
-            record.updates.sum(axis=1),
-            np.broadcast_to(record.noise_std**2, record.updates.shape[1]).sum(),
-        )
-    elif record.before_noise is not None:
-        clean, variance = record.before_noise, record.noise_std**2
-    else:
-        return None
-    if clean.shape != record.weights.shape:
-        return None
-    freedom = clean.size - clean.shape[1]
-    spread = float(np.var(record.weights - clean, axis=0).sum() * len(clean) / variance)
-    if chdtr(freedom, spread) < 1e-6:
-        return Notice("less_noise_than_stated", ratio=math.sqrt(spread / freedom))
-    # A number that is the same for every sample needs no noise.
-    noise = (record.weights - clean)[:, np.ptp(clean, axis=0) > 0] / np.sqrt(variance)
-    return Notice("noise_lacks_a_direction") if lacks_a_direction(noise) else None
-
-
 def _entropy(runs: Runs, record: ResampleRuns, keys: NDArray[np.int64], confidence: float) -> Estimate:
     """H(W), which is at least I(W;S).
 
@@ -226,10 +201,8 @@ def _entropy(runs: Runs, record: ResampleRuns, keys: NDArray[np.int64], confiden
         cap = math.inf
     if not found.feeds_bounds or cap == math.inf:
         warning = Notice("outputs_seen_once", once=len(once), count=count)
-        low = found.low if runs.deterministic else 0
-        return Estimate(
-            found.value if runs.deterministic else 0, low, math.inf, "lower", (warning,), method="entropy of the output"
-        )
+        value, low = (found.value, found.low) if runs.deterministic else (0, 0)
+        return Estimate(value, low, math.inf, "lower", (warning,), method="entropy of the output")
     most = float(binomial_limits(len(once), count - len(once), (1 - confidence) / 2)[1])
     unseen = Notice("rare_outputs", count=count)
     # Two runs can agree by chance when outputs repeat, so determinism is not taken to make H(W) a lower bound too.

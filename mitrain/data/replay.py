@@ -47,6 +47,10 @@ class Replay:
     seed: int
     followed: bool
 
+    @property
+    def grouped(self) -> bool:
+        return self.training.table.groups is not None
+
     def outputs(self, examples: Examples, *, same_seed: bool = True) -> Iterator[Output]:
         seed = self.seed if same_seed else int(np.random.default_rng([self.seed, 1]).integers(2**32))
         seed_globals(seed)
@@ -86,6 +90,7 @@ class Replay:
             return [(law._replace(centre=law.centre * np.nan), None) for law, _ in laws]
 
         firsts, checks = stated(np.full(n, 0)), np.full((len(laws), 3), np.nan)
+        further = 4 if checked else 1
         if checked:
             twins, seconds = stated(np.arange(n), same_seed=False), stated(np.full(n, min(1, n - 1)))
             for at, (moved, _) in enumerate(stated(swapped)):
@@ -93,6 +98,6 @@ class Replay:
                 expected = law._replace(centre=law.centre + (seconds[at][0].centre - firsts[at][0].centre) / n)
                 checks[at] = law.agrees(twin), key == twin_key, expected.agrees(moved)
         return [
-            law._replace(first=first.centre / n).records() | {"posterior_checks": check}
+            law._replace(first=first.centre / n).records() | {"posterior_checks": check, "further_trainings": further}
             for (law, _), (first, _), check in zip(laws, firsts, checks, strict=True)
         ]

@@ -177,7 +177,7 @@ def within_seeds(pairs: Sequence[Floats]) -> Floats:
 
 # The sample rank is taken as the true rank only if it is below the number of runs by more than this.
 _SPARE_RUNS = 2
-# Beyond this share of interactions the series in `Freedom.interplay` would diverge.
+# Beyond this share of interactions the series in `interplay` would diverge.
 _MOST_INTERACTION = 0.9
 # Sixteen crossed runs measure that share with nine degrees of freedom, so it may be this many times as large.
 _INTERACTION_DOUBT = 2.0
@@ -227,7 +227,7 @@ class Directions:
         self._folds = held_out_axes(span, np.random.default_rng(0))
         self._spectrum = Spectrum(span)
         self._variances = np.einsum("rj,rj->j", signal, signal) / (len(signal) - 1)
-        self._interactions = None if crossed is None else _interactions(crossed / self._unit)
+        self._crossed = None if crossed is None else crossed / self._unit
 
     def at(self, noise_std: float, confidence: float) -> tuple[Estimate, DegreesOfFreedom]:
         """Upper estimates of I(W;S) and of the degrees of freedom."""
@@ -246,7 +246,7 @@ class Directions:
         count = upper_estimate(np.concatenate(errors), spectral[1], confidence, unseen=1)[:2]
         value, high = (min(end, len(self._variances)) for end in count)
         strength = moments[1] / moments[0] if moments[0] else 0.0
-        interaction = _share(self._interactions, self._variances, noise)
+        interaction = _interaction(self._crossed, self._variances, noise)
         return mutual, DegreesOfFreedom(Estimate(value, 0, high, "upper"), float(strength), interaction)
 
 
@@ -267,18 +267,15 @@ def freedom(outputs: Floats, *, noise_std: float, confidence: float, crossed: Fl
         signal /= spreads[moving]
         rank = len(principal_axes(signal, with_basis=False)[0])
         count = rank if rank < len(outputs) - _SPARE_RUNS else count
-    interaction = _share(None if crossed is None else _interactions(crossed)[moving], spreads[moving] ** 2, 0.0)
+    interaction = _interaction(None if crossed is None else crossed[..., moving], spreads[moving] ** 2, 0.0)
     return DegreesOfFreedom(Estimate(count, 0, count, "upper"), 1.0, interaction)
 
 
-def _interactions(crossed: Floats) -> Floats:
-    """Each column's interaction variance, as in a two-way analysis of variance."""
+def _interaction(crossed: Floats | None, variances: Floats, noise: float) -> float:
+    """The share of the variance that is interaction, as in a two-way analysis of variance of each column."""
+    if crossed is None or not variances.any():
+        return 0.0
     residuals = crossed - crossed.mean(axis=0)
     residuals -= residuals.mean(axis=1, keepdims=True)
-    return np.asarray(np.square(residuals).sum(axis=(0, 1)) / ((len(crossed) - 1) * (crossed.shape[1] - 1)))
-
-
-def _share(parts: Floats | None, variances: Floats, noise: float) -> float:
-    if parts is None or not variances.any():
-        return 0.0
+    parts = np.square(residuals).sum(axis=(0, 1)) / ((len(crossed) - 1) * (crossed.shape[1] - 1))
     return float((parts / (variances + noise)).sum() / (variances / (variances + noise)).sum())

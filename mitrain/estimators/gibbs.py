@@ -8,13 +8,13 @@ order in the midpoint; where they do not, only the upper one is used.
 import itertools
 import math
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
 
 import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 from scipy.special import gammaln, log_softmax, logsumexp, rel_entr, softmax
 
+from mitrain.arguments import check_size, whole
 from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats, Kind
 from mitrain.estimators.channel import gaussian_channel
@@ -188,10 +188,9 @@ def _mixture_terms(signal: Floats, noise: Floats) -> Floats:
 def _gaussian_share(signal: Floats, n: int) -> Floats:
     """½ ln det(I + C) − ½ ln det(I + C(1 − 1/n)), with each run's first-order influence through C."""
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(signal, rowvar=False)))
-    whole, rest = 1 + variances, 1 + variances * (1 - 1 / n)
+    total, rest = 1 + variances, 1 + variances * (1 - 1 / n)
     squares = np.square(signal @ axes)
-    terms: Floats = (np.log(whole / rest).sum() + (squares - squares.mean(axis=0)) @ (1 / (n * whole * rest))) / 2
-    return terms
+    return np.asarray((np.log(total / rest).sum() + (squares - squares.mean(axis=0)) @ (1 / (n * total * rest))) / 2)
 
 
 MOST_TERMS = 10**7
@@ -223,13 +222,11 @@ def exact_gibbs(
     table = np.asarray(losses, dtype=float)
     if table.ndim != 2 or not table.size or not np.isfinite(table).all():
         raise InputError(f"losses has shape {table.shape}, but it must be finite and shaped (hypotheses, kinds).")
-    if not (isinstance(n, Integral) and n >= 1 and isinstance(gamma, Real) and 0 <= gamma < math.inf):
-        raise InputError(
-            f"n is {n!r} and gamma is {gamma!r}. Give a whole n of at least 1 and a finite gamma from 0 up."
-        )
+    whole("n", n)
+    check_size("gamma", gamma, zero=True)
     size, kinds = table.shape
     chances = _normalized("probabilities", probabilities, kinds)
-    log_prior = np.log(_normalized("prior", np.ones(size) if prior is None else prior, size))
+    log_prior = np.log(_normalized("prior", prior, size))
     if math.comb(n + kinds - 1, n) * max(size, kinds) > MOST_TERMS:
         raise InputError(
             f"{n} examples of {kinds} kinds and {size} hypotheses make more than {MOST_TERMS:,} terms. Audit "
@@ -258,9 +255,9 @@ def exact_gibbs(
     )
 
 
-def _normalized(name: str, weights: ArrayLike, size: int) -> Floats:
-    values = np.asarray(weights, dtype=float)
-    if values.shape != (size,) or not np.all((values > 0) & np.isfinite(values)):
-        raise InputError(f"{name} must be {size} finite weights above 0, to match losses. Leave out what has none.")
-    shares: Floats = values / values.sum()
-    return shares
+def _normalized(name: str, weights: ArrayLike | None, size: int) -> Floats:
+    """Return chances in proportion to the weights, or equal ones for None."""
+    values = np.ones(size) if weights is None else np.asarray(weights)
+    if values.shape != (size,) or values.dtype.kind not in "biuf" or not np.all((values > 0) & np.isfinite(values)):
+        raise InputError(f"{name} must be {size} finite weights above 0. Leave out what has none.")
+    return np.asarray(values / values.sum(dtype=float))

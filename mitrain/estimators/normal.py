@@ -20,6 +20,7 @@ from mitrain.notices import Notice
 FALSE_ALARM = 1e-6
 # The canonical pairs that it also tests on their own.
 LEADING = 2
+METHOD = "Gaussian closed form"
 
 
 def gaussian(x: ArrayLike, y: ArrayLike, *, confidence: float | None = 0.95) -> Estimate:
@@ -39,11 +40,8 @@ def gaussian(x: ArrayLike, y: ArrayLike, *, confidence: float | None = 0.95) -> 
     if confidence is not None:
         check_confidence(confidence)
     first, second = as_variables(x=x, y=y)
-
-    def on(rows: slice) -> Estimate:
-        return closed_form(first[rows], second[rows], confidence)
-
-    return allow_for_order(on(slice(None)), on, first, second)
+    found = closed_form(first, second, confidence)
+    return allow_for_order(found, lambda rows: closed_form(first[rows], second[rows], confidence), first, second)
 
 
 def closed_form(x: Floats, y: Floats, confidence: float | None, false_alarm: float | None = FALSE_ALARM) -> Estimate:
@@ -70,8 +68,7 @@ def closed_form(x: Floats, y: Floats, confidence: float | None, false_alarm: flo
                 "x and y are linearly related, but their values repeat, so they are not Gaussian and the information "
                 "may be finite. Use mitrain.estimators.discrete or ksg."
             )
-        warning = Notice("linearly_related")
-        return Estimate(math.inf, math.inf, math.inf, "infinite", (warning,), method="Gaussian closed form")
+        return Estimate(math.inf, math.inf, math.inf, "infinite", (Notice("linearly_related"),), method=METHOD)
 
     plug_in = float(-np.log(unexplained).sum() / 2)
     bias, null_variance = null_moments(size, wide.shape[1], narrow.shape[1])
@@ -83,20 +80,14 @@ def closed_form(x: Floats, y: Floats, confidence: float | None, false_alarm: flo
     left, _, right = np.linalg.svd(wide.T @ narrow, full_matrices=False)
     variates = (left.T @ wide.T).T, (right @ narrow.T).T
     normal = [_is_gaussian(side) and _columns_normal(along) for side, along in zip(sides, variates, strict=True)]
-    if (
-        all(normal)
-        and _is_gaussian(np.hstack([wide, residuals]))
-        and not (false_alarm and _curved(sides, variates, false_alarm))
-    ):
+    linear = all(normal) and _is_gaussian(np.hstack([wide, residuals]))
+    if linear and not (false_alarm and _curved(sides, variates, false_alarm)):
         few = Notice("few_rows_for_columns", size=size, columns=columns)
-        warnings = (few,) if size < max(30, 10 * columns) else ()
-        return Estimate(value, low, high, "estimate", warnings, method="Gaussian closed form")
+        return Estimate(value, low, high, "estimate", (few,) if size < max(30, 10 * columns) else (), method=METHOD)
     if any(normal):
         # With Y Gaussian, H(Y) is exact and the Gaussian formula can only overstate H(Y given X).
-        warning = Notice("not_jointly_gaussian")
-        return Estimate(value, low, math.inf, "lower", (warning,), method="Gaussian closed form")
-    warning = Notice("neither_gaussian")
-    return Estimate(value, -math.inf, math.inf, "estimate", (warning,), method="Gaussian closed form")
+        return Estimate(value, low, math.inf, "lower", (Notice("not_jointly_gaussian"),), method=METHOD)
+    return Estimate(value, -math.inf, math.inf, "estimate", (Notice("neither_gaussian"),), method=METHOD)
 
 
 def _orthonormal(matrix: Floats) -> Floats:

@@ -1,16 +1,23 @@
-"""Minibatches and noise for many runs at once. Each run draws from its own generator, so no run affects another."""
+"""What the built-in learners share to train many runs at once. Each run draws from its own generator."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from mitrain.data.learner import Trained
+from mitrain.errors import InputError
 from mitrain.estimate import Floats
-from mitrain.rows import row_count
+from mitrain.rows import copied
 
 Order = Literal["shuffle", "fixed", "replacement", "poisson"]
 Parts = tuple[NDArray[Any], ...]
+Rngs = Sequence[np.random.Generator]
 
 # A generator is asked for about this many numbers at a time, so that calling it costs less than its work.
 DRAWS_AT_ONCE = 4096
@@ -18,7 +25,49 @@ DRAWS_AT_ONCE = 4096
 NO_ROW = -1
 
 
-def batch_rows(rngs: Sequence[np.random.Generator], n: int, size: int, order: Order) -> Iterator[NDArray[np.int64]]:
+def as_vector(name: str, value: Any) -> Floats:
+    """A copy of a number or a list of numbers."""
+    try:
+        vector = np.array(value, dtype=float, ndmin=1)
+    except (TypeError, ValueError):
+        vector = np.empty(0)
+    if vector.ndim != 1 or not vector.size or not np.isfinite(vector).all():
+        raise InputError(f"{name} is {reprlib.repr(value)}, but it must be a flat, non-empty array of finite numbers.")
+    return vector
+
+
+def short_repr(learner: Any) -> str:
+    """A dataclass as the call that builds it, without its defaults."""
+    shown = []
+    for field in sorted(dataclasses.fields(learner), key=lambda field: bool(field.kw_only)):
+        value = getattr(learner, field.name)
+        if value is field.default or (isinstance(value, str | Real) and value == field.default):
+            continue
+        text = getattr(value, "__name__", None) or " ".join(reprlib.repr(value).split())
+        shown.append(f"{field.name}={text}" if field.kw_only else text)
+    return f"{type(learner).__name__}({', '.join(shown)})"
+
+
+class Batched(ABC):
+    """The base of a learner that follows `BatchedFit`."""
+
+    __repr__ = short_repr
+
+    def __call__(self, sample: Any, rng: np.random.Generator, /) -> Trained:
+        """Train once, and return the last model."""
+        *_, (_, _, trained) = self.fit_many([sample], [rng])
+        return trained
+
+    @property
+    def one_process(self) -> bool:
+        return False
+
+    @abstractmethod
+    def fit_many(self, samples: Sequence[Any], rngs: Rngs, /) -> Iterator[tuple[int, float | None, Trained]]:
+        """Train on each sample with its own generator, yielding `(position, checkpoint or None, model)`."""
+
+
+def batch_rows(rngs: Rngs, n: int, size: int, order: Order) -> Iterator[NDArray[np.int64]]:
     """Yield each step's row numbers forever, shaped (runs, batch). An epoch's last batch may be short.
 
     Poisson batches are as wide as the step's largest, and at least 1. A run's rows come first, then `NO_ROW`.
@@ -42,7 +91,7 @@ def batch_rows(rngs: Sequence[np.random.Generator], n: int, size: int, order: Or
                 yield epoch[:, start : start + size]
 
 
-def _poisson_rows(rngs: Sequence[np.random.Generator], n: int, size: int) -> Iterator[NDArray[np.int64]]:
+def _poisson_rows(rngs: Rngs, n: int, size: int) -> Iterator[NDArray[np.int64]]:
     """Yield a block of Poisson batches, each row taken with probability size/n. The cost follows size, not n."""
     steps = int(np.clip(DRAWS_AT_ONCE // size, 1, 256))
     picks = [rng.choice(steps * n, rng.binomial(steps * n, size / n), replace=False, shuffle=False) for rng in rngs]
@@ -54,7 +103,7 @@ def _poisson_rows(rngs: Sequence[np.random.Generator], n: int, size: int) -> Ite
         yield block[:, step, : max(width, 1)]
 
 
-def normals(rngs: Sequence[np.random.Generator], shape: tuple[int, ...]) -> Iterator[Floats]:
+def normals(rngs: Rngs, shape: tuple[int, ...]) -> Iterator[Floats]:
     """Without end, standard normals shaped (runs, *shape)."""
     steps = max(1, min(256, DRAWS_AT_ONCE // int(np.prod(shape))))
     while True:
@@ -65,8 +114,8 @@ def parts_of(sample: Any) -> Parts:
     return tuple(np.asarray(part) for part in (sample if isinstance(sample, tuple) else (sample,)))
 
 
-def rows_in(sample: Any) -> int:
-    return row_count(sample)
+def size_of(sample: Any) -> int:
+    return sum(part.size for part in parts_of(sample))
 
 
 def stacked(samples: Sequence[Any]) -> Parts:
@@ -78,10 +127,68 @@ def shaped_like(sample: Any, parts: Sequence[Any]) -> Any:
     return tuple(parts) if isinstance(sample, tuple) else parts[0]
 
 
-def chunks_of(samples: Sequence[Any], most: int) -> Iterator[list[int]]:
-    """Yield indices of equal-sized samples, at most `most` at a time. Sizes differ only for grouped examples."""
-    sizes = np.array([rows_in(sample) for sample in samples])
-    for size in np.unique(sizes):
-        positions = np.flatnonzero(sizes == size)
-        for chunk in np.array_split(positions, -(-len(positions) // most)):
-            yield chunk.tolist()
+def chunks_of(kinds: Sequence[Any], most: int) -> Iterator[list[int]]:
+    """Yield the positions of runs of one kind, at most `most` at a time. With groups, samples differ in size."""
+    for kind in sorted(set(kinds)):
+        positions = [position for position, own in enumerate(kinds) if own == kind]
+        yield from (chunk.tolist() for chunk in np.array_split(positions, -(-len(positions) // most)))
+
+
+def for_each_run(function: Callable[..., ArrayLike], weights: Floats, parts: Parts, like: Any, at_once: bool) -> Floats:
+    """Call a user's function on copies of weights (runs, p) and of arrays (runs, rows, ...), packed like a sample."""
+    weights, parts = weights.copy(), copied(parts)
+    if at_once:
+        return np.asarray(function(weights, shaped_like(like, parts)), dtype=float)
+    return np.array([function(w, shaped_like(like, own)) for w, *own in zip(weights, *parts, strict=True)], dtype=float)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    """A user's gradient function, checked and clipped. Its arguments are those of `for_each_run`."""
+
+    function: Callable[[Floats, Any], ArrayLike]
+    like: Any
+    vectorized: bool
+    clip: float | None = None
+
+    def each(self, weights: Floats, batch: Sequence[NDArray[Any]]) -> Floats:
+        """The clipped vectors that the function returns: (runs, rows, p), or (runs, 1, p) if it returns their mean."""
+        found = self._returned(weights, batch)
+        return found if self.clip is None else within(found, self.clip)
+
+    def mean(self, weights: Floats, batch: Sequence[NDArray[Any]]) -> Floats:
+        found = self._returned(weights, batch)
+        total = found.sum(axis=1) if self.clip is None else np.vecmat(_shrink(found, self.clip), found)
+        return np.asarray(total / found.shape[1])
+
+    def total(self, weights: Floats, parts: Parts, rows: NDArray[np.int64]) -> Floats:
+        """The sum over each run's Poisson batch. The function sees neither padding nor an empty batch."""
+        counts, totals = (rows != NO_ROW).sum(axis=1), np.zeros_like(weights)
+        for count in np.unique(counts[counts > 0]):
+            runs = np.flatnonzero(counts == count)
+            totals[runs] = count * self.mean(weights[runs], [part[runs[:, None], rows[runs, :count]] for part in parts])
+        return totals
+
+    def _returned(self, weights: Floats, batch: Sequence[NDArray[Any]]) -> Floats:
+        found = for_each_run(self.function, weights, tuple(batch), self.like, self.vectorized)
+        runs, dimension = weights.shape
+        size, first = batch[0].shape[1], 0 if self.vectorized else 1
+        if dimension == 1 and found.shape in ((runs,), (runs, size)):
+            found = found.reshape(runs, -1, 1)
+        elif found.shape == weights.shape:
+            found = found[:, None]
+        elif found.shape != (runs, size, dimension):
+            raise InputError(
+                f"gradient returned shape {found.shape[first:]} for {size} rows and {dimension} weights. Return a "
+                f"gradient for each row, {(runs, size, dimension)[first:]}, or their mean, {weights.shape[first:]}."
+            )
+        return found
+
+
+def within(vectors: Floats, norm: float) -> Floats:
+    """The vectors along the last axis, projected onto the ball of that norm."""
+    return vectors * _shrink(vectors, norm)[..., None]
+
+
+def _shrink(vectors: Floats, norm: float) -> Floats:
+    return np.asarray(norm / np.maximum(np.sqrt(np.vecdot(vectors, vectors)), norm))

@@ -1,8 +1,8 @@
 """What the gradient learners share: settings, schedules, output noise and the facts that the analysis reads."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, get_args
 
@@ -13,9 +13,9 @@ from mitrain.arguments import check_counts, check_sizes
 from mitrain.data.learner import Paired, Trained
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
-from mitrain.learners.batches import Order, chunks_of, rows_in
-from mitrain.learners.gradients import as_vector, short_repr
+from mitrain.learners.batches import Batched, Order, Rngs, as_vector, chunks_of
 from mitrain.notices import Notice
+from mitrain.rows import row_count
 
 
 class PathSummary(NamedTuple):
@@ -69,6 +69,11 @@ class Plan:
     def kept_entries(self, dimension: int) -> int:
         return min(dimension, MOST_KEPT_ENTRIES // len(self.step_sizes))
 
+    def kept(self, gradients: Floats) -> Floats:
+        """Return the first entries along the last axis, and then the squared norm of the others."""
+        first, rest = np.split(gradients, [self.kept_entries(gradients.shape[-1])], axis=-1)
+        return np.concatenate([first, np.vecdot(rest, rest)[..., None]], axis=-1)
+
 
 class Seeds(NamedTuple):
     """One stream for each use, so that changing the noise level leaves the initialization and the batches alone."""
@@ -87,11 +92,11 @@ class Snapshot(NamedTuple):
     step: int
     weights: NDArray[Any]
     build: Callable[[NDArray[Any]], Trained]
-    records: Mapping[str, ArrayLike]
+    records: dict[str, ArrayLike]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Descent(ABC):
+class Descent(Batched):
     """The settings of every gradient learner.
 
     Attributes:
@@ -124,8 +129,7 @@ class Descent(ABC):
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
             raise InputError(f"steps is {self.steps} and epochs is {self.epochs}. Give exactly one of them.")
-        check_counts(steps=self.steps, epochs=self.epochs, batch_size=self.batch_size)
-        check_counts(followed_pairs=self.followed_pairs)
+        check_counts(**{name: vars(self)[name] for name in ("steps", "epochs", "batch_size", "followed_pairs")})
         check_sizes(clip=self.clip, radius=self.radius)
         check_sizes(zero=True, weight_decay=self.weight_decay, output_noise=self.output_noise)
         if self.order not in get_args(Order):
@@ -133,42 +137,26 @@ class Descent(ABC):
         last = self.steps or self.epochs or 0
         if np.ndim(self.checkpoints) != 1 or not all(stop in range(1, last + 1) for stop in self.checkpoints):
             raise InputError(f"checkpoints is {self.checkpoints!r}, but it must list whole numbers from 1 to {last}.")
-        object.__setattr__(self, "checkpoints", tuple(sorted({int(stop) for stop in self.checkpoints})) or ())
+        object.__setattr__(self, "checkpoints", tuple(sorted({int(stop) for stop in self.checkpoints})))
         if self.steps is not None:
             self._plan(1)
-
-    def __repr__(self) -> str:
-        return short_repr(self)
-
-    def __call__(self, sample: Any, rng: np.random.Generator, /) -> Trained:
-        """Train once, and return the last model."""
-        [(_, _, trained)] = (replace(self, checkpoints=()) if self.checkpoints else self).fit_many([sample], [rng])
-        return trained
-
-    @property
-    def one_process(self) -> bool:
-        return False
 
     @abstractmethod
     def runs_per_batch(self, sample: Any, /) -> int:
         """The most runs, on samples like this one, that are trained together."""
 
-    def fit_many(
-        self, samples: Sequence[Any], rngs: Sequence[np.random.Generator], /
-    ) -> Iterator[tuple[int, float | None, Trained]]:
-        """Train on each sample with its own generator, yielding `(position, checkpoint or None, model)`."""
+    def fit_many(self, samples: Sequence[Any], rngs: Rngs, /) -> Iterator[tuple[int, float | None, Trained]]:
         for position, label, _, trained in self._outputs(samples, rngs, [self.output_noise]):
             yield position, label, trained
 
     def facts(self, n: int) -> dict[str, Any]:
         """What the bounds on noisy training need to know of a run on n rows."""
         plan = self._plan(n)
-        facts: dict[str, Any] = {"max_norm": None if self.radius is None else float(self.radius)}
-        facts["by_epochs"] = self.epochs is not None
+        facts: dict[str, Any] = {"max_norm": self.radius and float(self.radius), "by_epochs": self.epochs is not None}
         if plan.noise_stds.any():
             facts["noisy_steps"] = {
                 "dimension": self._dimension(),
-                "clip": None if self.clip is None else float(self.clip),
+                "clip": self.clip and float(self.clip),
                 "plain": self._plain_steps(),
                 "order": self.order,
                 "batch_size": plan.batch_size,
@@ -179,38 +167,31 @@ class Descent(ABC):
         return facts
 
     def _outputs(
-        self, samples: Sequence[Any], rngs: Sequence[np.random.Generator], levels: Sequence[float]
+        self, samples: Sequence[Any], rngs: Rngs, levels: Sequence[float]
     ) -> Iterator[tuple[int, int | None, int, Trained]]:
         """Yield `(position, checkpoint, level index, model)` for every run, checkpoint and output noise level."""
         seeds = [Seeds(*rng.integers(2**63, size=len(Seeds._fields)).tolist()) for rng in rngs]
         for chunk, plan in self._chunks(samples):
             # Every run of a design needs the same records.
             unfollowed = path_records(PathSummary()) if isinstance(samples, Paired) and plan.noise_stds.any() else {}
-            for run, step, weights, build, own in self._train(
-                [samples[i] for i in chunk], [seeds[i] for i in chunk], plan
-            ):
-                records = {**unfollowed, **own}
+            snapshots = self._train([samples[i] for i in chunk], [seeds[i] for i in chunk], plan)
+            for run, step, weights, build, records in snapshots:
                 if any(levels):
                     noise = np.random.default_rng([seeds[chunk[run]].output_noise, step]).standard_normal(len(weights))
                 for index, level in enumerate(levels):
-                    if level:
-                        noisy = build((weights + level * noise).astype(weights.dtype))
-                        trained = replace(noisy, before_noise=weights, noise_std=level, records=records)
-                    else:
-                        trained = replace(build(weights), records=records)
-                    yield chunk[run], plan.stops[step], index, trained
+                    trained = build((weights + level * noise).astype(weights.dtype) if level else weights)
+                    stated: dict[str, Any] = {"before_noise": weights, "noise_std": level} if level else {}
+                    yield chunk[run], plan.stops[step], index, replace(trained, records=unfollowed | records, **stated)
 
     def _chunks(self, samples: Sequence[Any]) -> Iterator[tuple[list[int], Plan]]:
         """Yield (positions, plan) for each chunk of runs. Runs with ghosts are slower, so are chunked apart."""
         ghosts = dict(samples.ghosts) if isinstance(samples, Paired) else {}
-        if ghosts and not (self._plan(rows_in(samples[0])).noise_stds.any() and self._plain_steps()):
+        if ghosts and not (self._plan(row_count(samples[0])).noise_stds.any() and self._plain_steps()):
             ghosts = {}
-        most = self.runs_per_batch(samples[0])
-        for group in (list(ghosts), [i for i in range(len(samples)) if i not in ghosts]):
-            for places in chunks_of([samples[i] for i in group], most):
-                chunk = [group[place] for place in places]
-                plan = self._plan(rows_in(samples[chunk[0]]))
-                yield chunk, replace(plan, ghosts=[ghosts[i]() for i in chunk if i in ghosts])
+        kinds = [(position not in ghosts, row_count(sample)) for position, sample in enumerate(samples)]
+        for chunk in chunks_of(kinds, self.runs_per_batch(samples[0])):
+            plan = self._plan(row_count(samples[chunk[0]]))
+            yield chunk, replace(plan, ghosts=[ghosts[i]() for i in chunk if i in ghosts])
 
     def _plan(self, n: int) -> Plan:
         size = int(self.batch_size or n)
@@ -230,14 +211,22 @@ class Descent(ABC):
     def _plain_steps(self) -> bool:
         return True
 
-    @abstractmethod
-    def _noise_stds(self, step_sizes: Floats) -> Floats: ...
+    def _noise_stds(self, step_sizes: Floats) -> Floats:
+        """Each learner has a `step_noise`, or else a `temperature`, which gives the deviation √(2η·temperature)."""
+        if "step_noise" in vars(self):
+            return schedule_of("step_noise", vars(self)["step_noise"], len(step_sizes))
+        return np.sqrt(2 * step_sizes * schedule_of("temperature", vars(self)["temperature"], len(step_sizes)))
 
     @abstractmethod
     def _dimension(self) -> int: ...
 
     @abstractmethod
     def _train(self, samples: Sequence[Any], seeds: Sequence[Seeds], plan: Plan) -> Iterator[Snapshot]: ...
+
+
+def passed_on(name: str, default: Any = None) -> Any:
+    """Return a property that reads an attribute of the wrapped `learner`."""
+    return property(lambda self: getattr(self.learner, name, default))
 
 
 @dataclass(frozen=True, repr=False)
@@ -247,30 +236,16 @@ class NoiseLevels:
     learner: Descent
     levels: tuple[float, ...]
 
+    loss = passed_on("loss")
+    facts = passed_on("facts")
+    one_process = passed_on("one_process")
+    takes_datasets = passed_on("takes_datasets")
+    runs_per_batch = passed_on("runs_per_batch")
+
     def __repr__(self) -> str:
         return repr(self.learner)
 
-    @property
-    def one_process(self) -> bool:
-        return self.learner.one_process
-
-    @property
-    def takes_datasets(self) -> bool:
-        return getattr(self.learner, "takes_datasets", False)
-
-    @property
-    def loss(self) -> Any:
-        return getattr(self.learner, "loss", None)
-
-    def facts(self, n: int) -> dict[str, Any]:
-        return self.learner.facts(n)
-
-    def runs_per_batch(self, sample: Any, /) -> int:
-        return self.learner.runs_per_batch(sample)
-
-    def fit_many(
-        self, samples: Sequence[Any], rngs: Sequence[np.random.Generator], /
-    ) -> Iterator[tuple[int, float | None, Trained]]:
+    def fit_many(self, samples: Sequence[Any], rngs: Rngs, /) -> Iterator[tuple[int, float | None, Trained]]:
         for position, _, index, trained in self.learner._outputs(samples, rngs, self.levels):
             yield position, index, trained
 
@@ -282,11 +257,6 @@ def schedule_of(name: str, schedule: Schedule, steps: int) -> Floats:
     if values.min() < 0:
         raise InputError(f"{name} is {values.min()} at step {values.argmin()}, but it cannot be negative.")
     return np.broadcast_to(values, steps)
-
-
-def langevin_stds(step_sizes: Floats, temperature: Schedule) -> Floats:
-    """Return the noise deviations √(2η·temperature). As η → 0 the stationary law is ∝ exp(−mean loss/temperature)."""
-    return np.sqrt(2 * step_sizes * schedule_of("temperature", temperature, len(step_sizes)))
 
 
 def _compact(values: Floats) -> float | list[float]:

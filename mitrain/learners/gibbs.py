@@ -16,15 +16,15 @@ from mitrain.data.posterior import Posterior
 from mitrain.data.sources import Table
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
-from mitrain.learners.batches import parts_of, rows_in, shaped_like
-from mitrain.learners.gradients import as_vector, short_repr
+from mitrain.learners.batches import Batched, Rngs, as_vector, parts_of, shaped_like, short_repr, size_of
+from mitrain.rows import row_count
 
 MOST_HYPOTHESES = 100_000
 NUMBERS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class FiniteGibbs:
+class FiniteGibbs(Batched):
     """The Gibbs posterior on a finite class. An audit takes its information from the known posterior.
 
     Attributes:
@@ -40,8 +40,6 @@ class FiniteGibbs:
     gamma: float
     prior: ArrayLike | None = None
 
-    one_process = False
-
     def __post_init__(self) -> None:
         if not hasattr(self.hypotheses, "__len__") or not 1 <= len(self.hypotheses) <= MOST_HYPOTHESES:
             raise InputError(f"hypotheses must be a list of 1 to {MOST_HYPOTHESES:,} items. For more, use MALA.")
@@ -54,23 +52,17 @@ class FiniteGibbs:
     def __repr__(self) -> str:
         return f"FiniteGibbs({len(self.hypotheses)} hypotheses, gamma={self.gamma})"
 
-    def __call__(self, sample: Any, rng: np.random.Generator, /) -> Trained:
-        [(_, _, trained)] = self.fit_many([sample], [rng])
-        return trained
-
     def facts(self, n: int) -> dict[str, Any]:
         return {"gibbs": {"law": "finite", "gamma": float(self.gamma)}}
 
     def runs_per_batch(self, sample: Any, /) -> int:
-        numbers = sum(part.size for part in parts_of(sample)) + 2 * len(self.hypotheses)
+        numbers = size_of(sample) + 2 * len(self.hypotheses)
         return int(np.clip(NUMBERS_AT_ONCE // numbers, 1, 1024))
 
-    def fit_many(
-        self, samples: Sequence[Any], rngs: Sequence[np.random.Generator], /
-    ) -> Iterator[tuple[int, None, Trained]]:
+    def fit_many(self, samples: Sequence[Any], rngs: Rngs, /) -> Iterator[tuple[int, None, Trained]]:
         # A loss is per row, so one call on all the samples end to end serves every run.
         joined = shaped_like(samples[0], [np.concatenate(each) for each in zip(*map(parts_of, samples), strict=True)])
-        sizes = np.array([rows_in(sample) for sample in samples])
+        sizes = np.array([row_count(sample) for sample in samples])
         starts = np.cumsum(sizes) - sizes
         assert isinstance(self.loss, Loss)
         scorer = Scorer(self.loss, Table(joined), whole_population=False)
@@ -82,11 +74,8 @@ class FiniteGibbs:
         log_posteriors = log_softmax(self._log_prior() - rates * totals, axis=1)
         for run, (rng, log_posterior, first) in enumerate(zip(rngs, log_posteriors, rates * firsts, strict=True)):
             drawn = int(np.argmax(log_posterior + rng.gumbel(size=len(log_posterior))))
-            yield (
-                run,
-                None,
-                Trained(self.hypotheses[drawn], key=drawn, posterior=Posterior(log_posterior, None, -first)),
-            )
+            law = Posterior(log_posterior, None, -first)
+            yield run, None, Trained(self.hypotheses[drawn], key=drawn, posterior=law)
 
     def _log_prior(self) -> Floats:
         weights = np.ones(len(self.hypotheses)) if self.prior is None else as_vector("prior", self.prior)
@@ -114,8 +103,7 @@ class GaussianGibbs:
         check_sizes(prior_std=self.prior_std)
         as_vector("prior_mean", self.prior_mean)
 
-    def __repr__(self) -> str:
-        return short_repr(self)
+    __repr__ = short_repr
 
     def __call__(self, sample: Any, rng: np.random.Generator, /) -> Trained:
         points, centre = _points(sample), as_vector("prior_mean", self.prior_mean)
@@ -133,8 +121,7 @@ class GaussianGibbs:
     @staticmethod
     def loss(weights: Floats, sample: Any) -> Floats:
         """‖w − z‖² for each row: the audit's default loss."""
-        distances: Floats = np.square(_points(sample) - weights).sum(axis=1)
-        return distances
+        return np.asarray(np.square(_points(sample) - weights).sum(axis=1))
 
 
 def _points(sample: Any) -> Floats:

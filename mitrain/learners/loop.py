@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple, cast
 
@@ -18,9 +19,8 @@ from mitrain.data.replay import WATCHER, Replay, watching
 from mitrain.data.sources import Examples
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
-from mitrain.learners.batches import NO_ROW
+from mitrain.learners.batches import NO_ROW, within
 from mitrain.learners.descent import Descent, PathSummary, Plan, Seeds, path_records
-from mitrain.learners.gradients import within
 from mitrain.learners.trajectory import PathTracker, Products, Rows
 from mitrain.notices import Notice
 from mitrain.randomness import quietly
@@ -75,9 +75,10 @@ class NoisyGradient:
         self._noise, self._batches = np.random.default_rng(self._seed).spawn(2)
         self._steps: list[_Step] = []
         self._dimension, self._tape = 0, cast("SpooledTemporaryFile[bytes] | None", None)
-        # In a replay: the run that is replayed, whether gradients are still computed, and what follows the path.
-        self._original: NoisyGradient | None = None
-        self._computes, self._tracker = True, cast("_Tracker | None", None)
+        # In a replay, this gives the mean gradient in place of the sample.
+        self._answer: Callable[[Any, _Step, Floats], Floats] | None = None
+        # Whether a replay must compute its gradients, which makes it cost a training; and how many did.
+        self._needs_gradients, self._further_trainings = False, 0
         if watcher := WATCHER.get():
             self._tape = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
             weakref.finalize(self, self._tape.close)
@@ -136,6 +137,7 @@ class NoisyGradient:
         sample = tuple(loader.collate_fn([loader.dataset[row] for row in range(len(loader.dataset))]))
         clip, rate, account = optimizer.max_grad_norm, loader.sample_rate, optimizer.step_hook
         noisy = cls(gradient, sample, rng, clip, rate=rate)
+        noisy._needs_gradients = True
         # A DataLoader refuses a new sampler by assignment.
         vars(loader)["batch_sampler"] = sampler = _Sampler(noisy._drawn, len(loader))
         optimizer.attach_step_hook(after_noise)
@@ -147,9 +149,6 @@ class NoisyGradient:
 
     def _drawn(self) -> Rows:
         return self._all if self._rate is None else self._all[self._batches.random(len(self._all)) < self._rate]
-
-    def _divisor(self, rows: Rows) -> float:
-        return max(len(rows), 1) if self._rate is None else self._rate * len(self._all)
 
     def _each(self, w: Any, sample: Any, rows: Rows) -> Floats:
         """The rows' clipped gradients, shaped (rows, d). The user's function never sees an empty batch."""
@@ -176,13 +175,10 @@ class NoisyGradient:
         self._dimension = len(weights)
         # The noise has the sign that it takes in a step against the gradient, which is the tracker's convention.
         noise, step = self._noise.standard_normal(len(weights)), _Step(rows, std, hash(weights.tobytes()))
-        mean = total() / self._divisor(rows) if self._computes else weights
-        if (original := self._original) is not None:
-            if fault := original._departure(len(self), step, weights_too=True):
-                raise _Stop(fault)
-            mean = original._mean(len(self))
-            if self._tracker is not None:
-                self._tracker.follow(self, w, len(self), mean, noise)
+        if self._answer is None or self._needs_gradients:
+            mean = total() / (max(len(rows), 1) if self._rate is None else self._rate * len(self._all))
+        if self._answer is not None:
+            mean = self._answer(w, step, noise)
         elif self._tape is not None:
             self._tape.write(mean.tobytes())
         self._steps.append(step if self._tape is not None else step._replace(rows=self._all[:0]))
@@ -193,19 +189,6 @@ class NoisyGradient:
         self._tape.seek(8 * self._dimension * step)
         return np.frombuffer(self._tape.read(8 * self._dimension))
 
-    def _departure(self, index: int, step: _Step, *, weights_too: bool) -> Notice | None:
-        """Say how another run's step differs from this run's."""
-        if index >= len(self):
-            return Notice("loop_steps")
-        own = self._steps[index]
-        if self._rate is None and not np.array_equal(own.rows, step.rows):
-            return Notice("loop_batches", step=index)
-        if own.noise_std != step.noise_std:
-            return Notice("loop_noise", step=index)
-        if weights_too and own.weights_hash != step.weights_hash:
-            return Notice("loop_weights", step=index) if index else Notice("loop_start")
-        return None
-
     def _records(
         self, replay: Replay, made: Sequence[Any], models: Sequence[tuple[Any, int, Any]], count: int
     ) -> list[dict[str, Any]]:
@@ -213,82 +196,96 @@ class NoisyGradient:
 
         `made` lists the run's NoisyGradients. `models` has each checkpoint's path, step count and signature.
         """
-        stops, fault = [(steps, signature) for _, steps, signature in models], None
+        stops = [(steps, signature) for _, steps, signature in models]
         if list(made) != [self] or [path for path, *_ in models] != [self] * count or not len(self):
-            fault = Notice("loop_not_one")
-        elif replay.training.table.groups is not None:
-            fault = Notice("gradient_by_row")
-        elif any(signature is None for _, signature in stops):
-            fault = Notice("loop_needs_weights")
-        if fault:
-            return [{"loop_fault": fault.stored()}] * count
+            return [{"loop_fault": Notice("loop_not_one").stored()}] * count
         n, poisson = len(self._all), (self._rate or 1) < 1
         size = (self._rate or 0) * n or max(len(step.rows) for step in self._steps) or 1
         stds = np.array([step.noise_std for step in self._steps])
         plan = Plan(n, cast(int, size), np.ones(len(self)), stds, dict.fromkeys(stop for stop, _ in stops), poisson)
+        tracker = _Tracker(self, plan) if replay.followed and not replay.grouped else None
         with quietly():
-            ghosts = replay.ghosts()
-            tracker = _Tracker(self, plan) if replay.followed else None
-            # Without its gradients a replay is cheap, but a loop may rely on their side effects, such as on its rng.
-            fault = self._replayed(replay, ghosts, stops) and self._replayed(replay, ghosts, stops, computes=True)
-            if tracker is not None and not fault:
-                fault = self._adapts(replay, ghosts) or self._reuses_noise(replay)
-                tracker.obstacle = None if self._is_by_row(replay) else Notice("loop_rows")
-                fault = fault or self._replayed(replay, ghosts, stops, computes=True, tracker=tracker)
+            fault = self._fault(replay, stops, tracker)
+        shared = {"loop_fault": fault.stored() if fault else "", "further_trainings": self._further_trainings}
         if fault:
-            return [{"loop_fault": fault.stored()}] * count
-        kept, means = plan.kept_entries(self._dimension), map(self._mean, range(len(self)))
-        gradients = np.array([np.append(mean[:kept], mean[kept:] @ mean[kept:]) for mean in means])
+            return [shared] * count
+        shared |= {"loop_checked": replay.followed, "loop_settings": [self._dimension, self._clip or 0, size * poisson]}
+        gradients = np.array([plan.kept(self._mean(step)) for step in range(len(self))])
         steps = np.column_stack([stds, *_batch_summary([step.rows for step in self._steps], n, poisson=poisson)])
-        settings = {"loop_fault": "", "loop_settings": [self._dimension, self._clip or 0, size * poisson]}
         paths = [path_records(PathSummary()) if tracker is None else tracker.at[stop] for stop, _ in stops]
         return [
-            settings | path | {"gradients": gradients[:stop], "loop_steps": steps[:stop]}
+            shared | path | {"gradients": gradients[:stop], "loop_steps": steps[:stop]}
             for (stop, _), path in zip(stops, paths, strict=True)
         ]
+
+    def _fault(self, replay: Replay, stops: list[tuple[int, Any]], tracker: _Tracker | None) -> Notice | None:
+        """Return the first condition of the bounds that this run breaks. docs/own-loop.md lists the checks."""
+        if any(signature is None for _, signature in stops):
+            return Notice("loop_needs_weights")
+        replayed, ghosts = partial(self._replayed, replay, stops), replay.ghosts()
+        # A loop that departs even on its own sample may rely on side effects of its gradients, such as on its rng.
+        if (fault := replayed(ghosts)) and not self._needs_gradients and replayed(replay.training):
+            self._needs_gradients = True
+            fault = replayed(ghosts)
+        if fault or not replay.followed:
+            return fault
+        if (twin := _as_made(replay, replay.training, same_seed=False)) is None or twin._seed == self._seed:
+            return Notice("loop_noise_fixed")
+        if (fault := replayed(ghosts, scrambled=True)) or tracker is None:
+            return fault
+        tracker.obstacle = None if self._is_by_row(replay) else Notice("loop_rows")
+        return replayed(ghosts, tracker)
 
     def _replayed(
         self,
         replay: Replay,
-        ghosts: Examples,
-        stops: Sequence[tuple[int, Any]],
-        *,
-        computes: bool = False,
+        stops: list[tuple[int, Any]],
+        examples: Examples,
         tracker: _Tracker | None = None,
+        scrambled: bool = False,
     ) -> Notice | None:
-        """Run the loop on the ghosts with this run's seed and noisy gradients. Say where it departs from this run."""
+        """Run the loop on `examples` with this run's seed and noisy gradients. Say where it departs from this run.
+
+        `scrambled` gradients lead to other weights, but must leave the batches and the schedule as they were.
+        """
+        rng = np.random.default_rng(self._seed)
 
         def prepare(twin: NoisyGradient) -> None:
-            if (twin._clip, twin._rate, len(twin._all)) != (self._clip, self._rate, len(self._all)):
+            resized = len(twin._all) != len(self._all) and not replay.grouped
+            if resized or (twin._clip, twin._rate) != (self._clip, self._rate):
                 raise _Stop(Notice("loop_settings"))
             # Poisson batches protect an example only while they are secret, so the replay gets other ones.
-            twin._original, twin._batches = self, twin._batches.spawn(1)[0]
-            twin._computes, twin._tracker = computes, tracker
+            twin._answer, twin._batches = partial(answer, twin), twin._batches.spawn(1)[0]
+            twin._needs_gradients = self._needs_gradients
 
+        def answer(twin: NoisyGradient, w: Any, step: _Step, noise: Floats) -> Floats:
+            if (index := len(twin)) >= len(self):
+                raise _Stop(Notice("loop_steps"))
+            own, mean = self._steps[index], self._mean(index)
+            # Only the bounds on the whole sample hold with groups, and those allow any batches.
+            if self._rate is None and not replay.grouped and not np.array_equal(own.rows, step.rows):
+                raise _Stop(Notice("loop_batches", step=index))
+            if own.noise_std != step.noise_std:
+                raise _Stop(Notice("loop_noise", step=index))
+            if scrambled:
+                return mean * rng.normal() * rng.normal(size=len(mean))
+            if own.weights_hash != step.weights_hash:
+                raise _Stop(Notice("loop_weights", step=index) if index else Notice("loop_start"))
+            if tracker is not None:
+                tracker.follow(twin, w, index, mean, noise)
+            return mean
+
+        self._further_trainings += self._needs_gradients
         try:
             with watching(prepare):
-                found = [(len(output.trained.path), replay.signature(output)) for output in replay.outputs(ghosts)]
+                found = [(len(w.trained.path), scrambled or replay.signature(w)) for w in replay.outputs(examples)]
         except _Stop as stop:
             return cast(Notice, stop.args[0])
         except Exception as error:
             return Notice("loop_failed", error=repr(error)[:200])
         if [count for count, _ in found] != [count for count, _ in stops]:
             return Notice("loop_steps")
-        return None if found == list(stops) else Notice("loop_output")
-
-    def _adapts(self, replay: Replay, ghosts: Examples) -> Notice | None:
-        """Train on the ghosts with their own gradients, to see whether the schedule responds to those."""
-        try:
-            with watching((made := list[NoisyGradient]()).append):
-                deque(replay.outputs(ghosts), maxlen=0)
-        except Exception as error:
-            return Notice("loop_failed", error=repr(error)[:200])
-        faults = (self._departure(index, step, weights_too=False) for index, step in enumerate(made[0]._steps))
-        return next(filter(None, faults), None if len(made[0]) == len(self) else Notice("loop_steps"))
-
-    def _reuses_noise(self, replay: Replay) -> Notice | None:
-        twin = _as_made(replay, replay.training, same_seed=False)
-        return Notice("loop_noise_fixed") if twin is None or twin._seed == self._seed else None
+        return None if scrambled or found == stops else Notice("loop_output")
 
     def _is_by_row(self, replay: Replay) -> bool:
         """Whether row i of this object's sample comes from example i alone: it must survive a change of the others."""
@@ -300,7 +297,8 @@ class NoisyGradient:
         twin = _as_made(replay, replay.reordered(places), same_seed=True)
         if twin is None or len(twin._all) != len(self._all):
             return False
-        return _contents(take(twin._sample, kept)) == _contents(take(self._sample, kept))
+        own, other = ([as_array(part) for part in _parts(take(run._sample, kept))] for run in (self, twin))
+        return digest(own) == digest(other)
 
 
 def _as_made(replay: Replay, examples: Examples, *, same_seed: bool) -> NoisyGradient | None:
@@ -379,10 +377,6 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return list(value.values())
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _contents(sample: Any) -> list[int]:
-    return [digest(as_array(part)) for part in _parts(sample)]
 
 
 def _flat(w: Any) -> Floats:

@@ -9,17 +9,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import fft
 from scipy.special import ndtri
 
 from mitrain.arguments import check_counts, check_functions, check_sizes
 from mitrain.data.learner import Trained
 from mitrain.errors import InputError, require
 from mitrain.estimate import Floats
-from mitrain.learners.batches import Parts, chunks_of, normals, parts_of, rows_in, shaped_like, stacked
-from mitrain.learners.gradients import Gradient, short_repr
-from mitrain.rows import copied
+from mitrain.learners import batches
+from mitrain.learners.batches import Batched, Gradient, Parts, Rngs
+from mitrain.rows import row_count
 
 
 def mixing(draws: Floats) -> tuple[Floats, Floats]:
@@ -30,39 +30,32 @@ def mixing(draws: Floats) -> tuple[Floats, Floats]:
     folded = _normal_scores(np.abs(split - np.median(split, axis=(-2, -1), keepdims=True)))
     stuck = np.ptp(split, axis=-1).max(axis=-1) == 0
     with np.errstate(divide="ignore", invalid="ignore"):
-        r_hat, size = np.fmax(_r_hat(bulk), _r_hat(folded)), _effective_size(bulk)
+        r_hat = np.sqrt(np.fmax(np.divide(*_variances(bulk)), np.divide(*_variances(folded))))
+        size = _effective_size(bulk)
     return np.where(stuck, np.inf, r_hat), np.where(stuck, 0.0, size)
 
 
 def _normal_scores(draws: Floats) -> Floats:
-    from scipy.stats import rankdata
-
     flat = draws.reshape(*draws.shape[:-2], -1)
-    scores: Floats = ndtri((rankdata(flat, axis=-1) - 3 / 8) / (flat.shape[-1] + 1 / 4))
+    scores: Floats = ndtri((scipy.stats.rankdata(flat, axis=-1) - 3 / 8) / (flat.shape[-1] + 1 / 4))
     return scores.reshape(draws.shape)
 
 
 def _variances(draws: Floats) -> tuple[Floats, Floats]:
-    """Return the mean within-chain variance, and the pooled variance that adds the variance between chains."""
+    """Return the pooled variance, which counts that between chains too, and the mean variance within a chain."""
     within = draws.var(axis=-1, ddof=1).mean(axis=-1)
-    return within, within * (1 - 1 / draws.shape[-1]) + draws.mean(axis=-1).var(axis=-1, ddof=1)
-
-
-def _r_hat(draws: Floats) -> Floats:
-    within, overall = _variances(draws)
-    return np.sqrt(overall / within)
+    return within * (1 - 1 / draws.shape[-1]) + draws.mean(axis=-1).var(axis=-1, ddof=1), within
 
 
 def _effective_size(draws: Floats) -> Floats:
     chains, steps = draws.shape[-2:]
-    power = np.abs(fft.rfft(draws - draws.mean(axis=-1, keepdims=True), 2 * steps)) ** 2
-    covariances = fft.irfft(power.mean(axis=-2))[..., : steps - steps % 2] / (steps - 1)
-    within, overall = _variances(draws)
+    power = np.abs(np.fft.rfft(draws - draws.mean(axis=-1, keepdims=True), 2 * steps)) ** 2
+    covariances = np.fft.irfft(power.mean(axis=-2))[..., : steps - steps % 2] / (steps - 1)
+    overall, within = _variances(draws)
     correlations = 1 - (within[..., None] - covariances) / overall[..., None]
     # Geyer's initial monotone sequence: sums of neighbouring lags are positive and falling until noise takes over.
     pairs = np.minimum.accumulate(correlations[..., ::2] + correlations[..., 1::2], axis=-1).clip(min=0)
-    size: Floats = chains * steps / np.maximum(2 * pairs.sum(axis=-1) - 1, 1 / np.log10(chains * steps))
-    return size
+    return np.asarray(chains * steps / np.maximum(2 * pairs.sum(axis=-1) - 1, 1 / np.log10(chains * steps)))
 
 
 # The optimal rate in high dimension (Roberts and Rosenthal 1998).
@@ -89,7 +82,7 @@ class Chains:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MALA:
+class MALA(Batched):
     """Draws W from the density proportional to N(w; 0, prior_std² I) × exp(−γ × mean energy).
 
     The chains start from the prior. W is the last state of the first; the others serve to check the mixing.
@@ -115,8 +108,6 @@ class MALA:
     steps: int = 400
     predict: Callable[[Floats, Any], Any] | None = None
 
-    one_process = False
-
     def __post_init__(self) -> None:
         check_functions(energy=self.energy, gradient=self.gradient, predict=self.predict)
         check_counts(dimension=self.dimension, chains=self.chains)
@@ -129,44 +120,34 @@ class MALA:
             if self.vectorized:
                 raise InputError("vectorized=True needs a gradient function. A torch energy takes one w at a time.")
 
-    def __repr__(self) -> str:
-        return short_repr(self)
-
-    def __call__(self, sample: Any, rng: np.random.Generator, /) -> Trained:
-        return self._trained(self.sample(sample, rng))
-
     def sample(self, sample: Any, rng: np.random.Generator, /) -> Chains:
         """All the chains on one sample, with their diagnostics."""
         return self._run([sample], [rng])[0]
 
     def loss(self, weights: Floats, sample: Any) -> Floats:
         """The energy of each row, as numpy values."""
-        return self._energies(weights[None], stacked([sample]), sample)[0].reshape(-1)
+        return self._energies(weights[None], batches.stacked([sample]), sample)[0].reshape(-1)
 
     def facts(self, n: int) -> dict[str, Any]:
         return {"gibbs": {"law": "chains", "gamma": float(self.gamma)}}
 
     def runs_per_batch(self, sample: Any, /) -> int:
-        numbers = sum(part.size for part in parts_of(sample)) + (self.steps + rows_in(sample)) * self.dimension
+        numbers = batches.size_of(sample) + (self.steps + row_count(sample)) * self.dimension
         return int(np.clip(NUMBERS_AT_ONCE // (self.chains * numbers), 1, 512))
 
-    def fit_many(
-        self, samples: Sequence[Any], rngs: Sequence[np.random.Generator], /
-    ) -> Iterator[tuple[int, None, Trained]]:
-        for chunk in chunks_of(samples, self.runs_per_batch(samples[0])):
+    def fit_many(self, samples: Sequence[Any], rngs: Rngs, /) -> Iterator[tuple[int, None, Trained]]:
+        for chunk in batches.chunks_of([row_count(sample) for sample in samples], self.runs_per_batch(samples[0])):
             found = self._run([samples[i] for i in chunk], [rngs[i] for i in chunk])
             for position, chains in zip(chunk, found, strict=True):
-                yield position, None, self._trained(chains)
+                weights = chains.draws[0, -1].copy()
+                predict = self.predict and partial(self.predict, weights)
+                records = {"r_hat": chains.r_hat.max(), "effective_size": chains.effective_size.min()}
+                yield position, None, Trained(weights, predict=predict, records=records)
 
-    def _trained(self, chains: Chains) -> Trained:
-        weights = chains.draws[0, -1].copy()
-        records = {"r_hat": chains.r_hat.max(), "effective_size": chains.effective_size.min()}
-        return Trained(weights, predict=self.predict and partial(self.predict, weights), records=records)
-
-    def _run(self, samples: Sequence[Any], rngs: Sequence[np.random.Generator]) -> list[Chains]:
-        parts = tuple(np.repeat(part, self.chains, axis=0) for part in stacked(samples))
+    def _run(self, samples: Sequence[Any], rngs: Rngs) -> list[Chains]:
+        parts = tuple(np.repeat(part, self.chains, axis=0) for part in batches.stacked(samples))
         # Two further normals a step make the exponential variable that decides on acceptance.
-        noise = (draw.reshape(-1, self.dimension + 2) for draw in normals(rngs, (self.chains, self.dimension + 2)))
+        noise = map(np.concatenate, batches.normals(rngs, (self.chains, self.dimension + 2)))
         walk = _Walk(partial(self._potential, parts, samples[0]), self.prior_std * next(noise)[:, 2:], self.prior_std)
         walk.adapt(noise, self.warmup)
         if not np.isfinite(walk.potential).all():
@@ -198,21 +179,15 @@ class MALA:
 
     def _energies(self, weights: Floats, parts: Parts, like: Any) -> tuple[Floats, Floats | None]:
         """Return each chain's energies per row, and the gradient of their mean (None unless the energy is in torch)."""
-        parts = copied(parts)
-        if self.vectorized:
-            return np.asarray(self.energy(weights.copy(), shaped_like(like, parts)), dtype=float), None
         if self.gradient is not None:
-            calls = zip(weights.copy(), *parts, strict=True)
-            return np.array([self.energy(w, shaped_like(like, own)) for w, *own in calls], dtype=float), None
+            return batches.for_each_run(self.energy, weights, parts, like, self.vectorized), None
         import torch
 
-        tensors = [
-            torch.from_numpy(part.astype(float, copy=False) if part.dtype.kind == "f" else part) for part in parts
-        ]
+        tensors = [torch.from_numpy(part.astype(float if part.dtype.kind == "f" else part.dtype)) for part in parts]
         leaf = torch.tensor(weights, requires_grad=True)
         with torch.enable_grad():
             try:
-                energies = torch.func.vmap(self.energy)(leaf, shaped_like(like, tensors))
+                energies = torch.func.vmap(self.energy)(leaf, batches.shaped_like(like, tensors))
             except RuntimeError as error:
                 raise InputError(
                     f"Without a gradient function, energy must be torch code that vmap can run, but: {error}\n"

@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike
 from mitrain.arguments import check_functions
 from mitrain.data.learner import Trained
 from mitrain.estimate import Floats
-from mitrain.learners.batches import Parts, batch_rows, normals, parts_of, rows_in, stacked
-from mitrain.learners.descent import Descent, Plan, Schedule, Seeds, Snapshot, langevin_stds, schedule_of
-from mitrain.learners.gradients import Gradient, as_vector, within
+from mitrain.learners.batches import Gradient, Parts, as_vector, batch_rows, normals, size_of, stacked, within
+from mitrain.learners.descent import Descent, Plan, Schedule, Seeds, Snapshot
 from mitrain.learners.trajectory import PathTracker, Products, Rows, UntrackableError
 from mitrain.notices import Notice
+from mitrain.rows import row_count
 
 BYTES_AT_ONCE = 2**26
 # A function that returns only a mean is called once for each followed row, so that many times fewer pairs are followed.
@@ -38,8 +38,8 @@ class _NumpyDescent(Descent):
         super().__post_init__()
 
     def runs_per_batch(self, sample: Any, /) -> int:
-        plan, dimension = self._plan(rows_in(sample)), self._dimension()
-        numbers = sum(part.size for part in parts_of(sample)) + (plan.batch_size + 4) * dimension
+        plan, dimension = self._plan(row_count(sample)), self._dimension()
+        numbers = size_of(sample) + (plan.batch_size + 4) * dimension
         numbers += len(plan.step_sizes) * (plan.kept_entries(dimension) + 1)
         return int(np.clip(BYTES_AT_ONCE // (8 * numbers), 1, 1024 if self.vectorized else 64))
 
@@ -54,8 +54,7 @@ class _NumpyDescent(Descent):
         weights = np.stack([self._start(seed.init) for seed in seeds])
         orders = batch_rows([np.random.default_rng(seed.order) for seed in seeds], plan.n, plan.batch_size, self.order)
         noise = normals([np.random.default_rng(seed.step_noise) for seed in seeds], weights.shape[1:])
-        noisy, kept = plan.noise_stds.any(), plan.kept_entries(weights.shape[1])
-        trace = np.zeros((len(samples), len(plan.step_sizes) if noisy else 0, kept + 1))
+        noisy, trace = plan.noise_stds.any(), []
         gradient = Gradient(self.gradient, samples[0], self.vectorized, self.clip)
         follower = _Follower(gradient, weights, parts, plan, seeds, self.followed_pairs) if plan.ghosts else None
         for step, (lr, std, rows) in enumerate(zip(plan.step_sizes, plan.noise_stds, orders, strict=False)):
@@ -70,13 +69,13 @@ class _NumpyDescent(Descent):
                     follower.weights = before
                     follower.step(step, rows, gradients, draws)
                 weights += std * draws
-                trace[:, step, :kept] = gradients[:, :kept]
-                trace[:, step, kept] = np.square(gradients[:, kept:]).sum(axis=1)
+                trace.append(plan.kept(gradients))
             if self.radius is not None:
                 weights = within(weights, self.radius)
             if step + 1 in plan.stops:
+                traces = np.stack(trace, axis=1) if noisy else ()
                 for run, final in enumerate(weights):
-                    records: dict[str, ArrayLike] = {"gradients": trace[run, : step + 1]} if noisy else {}
+                    records: dict[str, ArrayLike] = {"gradients": traces[run]} if noisy else {}
                     records |= {} if follower is None else follower.records(run)
                     yield Snapshot(run, step + 1, final.copy(), self._trained, records)
 
@@ -93,7 +92,7 @@ class _Follower(PathTracker):
     ) -> None:
         self.gradient, self.weights, self.parts, self.ghosts = gradient, weights, parts, stacked(plan.ghosts)
         self.singly = False
-        with suppress(Exception):  # `Follower.step` meets the same error and records it.
+        with suppress(Exception):  # `step` meets the same error and records it.
             self.singly = self._each(np.zeros((len(weights), 1), dtype=np.int64)).shape[1] == 1
         slow = self.singly and not gradient.vectorized
         super().__init__(plan, seeds, math.ceil(pairs / SINGLE_CALL_COST) if slow else pairs, weights.shape[1])
@@ -135,9 +134,6 @@ class NoisyGD(_NumpyDescent):
     _: KW_ONLY
     step_noise: Schedule = 0.0
 
-    def _noise_stds(self, step_sizes: Floats) -> Floats:
-        return schedule_of("step_noise", self.step_noise, len(step_sizes))
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class SGLD(_NumpyDescent):
@@ -149,6 +145,3 @@ class SGLD(_NumpyDescent):
 
     _: KW_ONLY
     temperature: Schedule
-
-    def _noise_stds(self, step_sizes: Floats) -> Floats:
-        return langevin_stds(step_sizes, self.temperature)

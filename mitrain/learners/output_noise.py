@@ -1,18 +1,18 @@
 """Adds Gaussian noise to any learner's parameters."""
 
 import copy
-import math
 from collections.abc import Iterator
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from mitrain.arguments import check_size, check_sizes
 from mitrain.data.adapters import as_fit, classes_record, describe, predicts_from_coefficients
-from mitrain.data.learner import Trained, checkpoints, finite, flat_numbers
+from mitrain.data.learner import BatchedFit, Trained, checkpoints, finite, flat_numbers
 from mitrain.data.weights import is_perceptron, learns, shaped, steps_of
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
+from mitrain.learners.descent import Descent, passed_on
 
 
 class OutputNoise:
@@ -25,38 +25,29 @@ class OutputNoise:
         max_norm: If given, f(S) is first projected onto the ball of this radius.
     """
 
+    loss = passed_on("loss")
+    notes: tuple[str, ...] = passed_on("notes", ())
+    warnings: tuple[str, ...] = passed_on("warnings", ())
+
     def __init__(self, learner: Any, noise_std: float, *, max_norm: float | None = None) -> None:
-        for name, value in {"noise_std": noise_std, "max_norm": 1 if max_norm is None else max_norm}.items():
-            if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-                raise InputError(f"{name} is {value}, but it must be finite and above 0.")
-        self.learner = as_fit(learner)
-        self.noise_std, self.max_norm = noise_std, max_norm
-
-    @property
-    def loss(self) -> Any:
-        return getattr(self.learner, "loss", None)
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return tuple(getattr(self.learner, "notes", ()))
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return tuple(getattr(self.learner, "warnings", ()))
+        check_size("noise_std", noise_std)
+        check_sizes(max_norm=max_norm)
+        self.learner, self.noise_std, self.max_norm = as_fit(learner), noise_std, max_norm
 
     def facts(self, n: int) -> dict[str, Any]:
-        return {
-            "output_noise": float(self.noise_std),
-            "max_norm": None if self.max_norm is None else float(self.max_norm),
-        }
+        by_epochs = isinstance(self.learner, Descent) and self.learner.epochs is not None
+        radius = self.max_norm and float(self.max_norm)
+        return {"output_noise": float(self.noise_std), "max_norm": radius, "by_epochs": by_epochs}
 
     def __call__(self, sample: Any, rng: np.random.Generator) -> Trained | Iterator[tuple[Any, Trained]]:
         # The noise has its own stream, so that every noise level sees the same training.
         noise_rng = rng.spawn(1)[0]
-        result = self.learner(sample, rng)
-        if isinstance(result, Iterator):
-            return ((step, self.perturbed(hypothesis, noise_rng)) for step, hypothesis in checkpoints(result))
-        return self.perturbed(result, noise_rng)
+        if isinstance(self.learner, BatchedFit):
+            results: Iterator[tuple[Any, Any]] = (found[1:] for found in self.learner.fit_many([sample], [rng]))
+        else:
+            results = checkpoints(self.learner(sample, rng))
+        noisy = [(step, self.perturbed(result, noise_rng)) for step, result in results]
+        return noisy[0][1] if noisy and noisy[0][0] is None else iter(noisy)
 
     def perturbed(self, result: Any, rng: np.random.Generator) -> Trained:
         """A noisy copy of one result of the wrapped learner."""
@@ -80,14 +71,8 @@ class OutputNoise:
         for name, value in zip(names, shaped(parameters, noisy), strict=True):
             setattr(last, name, value)
         fitted = next((f"the fitted {type(step).__name__}" for step in transformers if learns(step)), None)
-        return Trained(
-            model,
-            weights=noisy,
-            before_noise=clean,
-            noise_std=self.noise_std,
-            leak=trained.leak or fitted,
-            records=classes_record(last),
-        )
+        leak, records = trained.leak or fitted, classes_record(last)
+        return Trained(model, weights=noisy, before_noise=clean, noise_std=self.noise_std, leak=leak, records=records)
 
     def _noisy(self, parameters: Any, rng: np.random.Generator) -> tuple[Floats, Floats]:
         clean = finite(np.asarray(flat_numbers(parameters)), "parameters")

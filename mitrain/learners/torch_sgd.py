@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mitrain.arguments import check_counts, check_functions, check_sizes
 from mitrain.data.adapters import check_call
 from mitrain.errors import InputError, require
-from mitrain.estimate import Floats
-from mitrain.learners.batches import rows_in
-from mitrain.learners.descent import Plan, Schedule, Seeds, Snapshot, langevin_stds, schedule_of
+from mitrain.learners.descent import Plan, Schedule, Seeds, Snapshot
 from mitrain.learners.networks.settings import Settings
+from mitrain.rows import row_count
 
 if TYPE_CHECKING:
     import torch
@@ -70,7 +69,7 @@ class TorchDescent(Settings):
     def runs_per_batch(self, sample: Any, /) -> int:
         from mitrain.learners.networks.selection import route_for
 
-        return route_for(self, sample, self._plan(rows_in(sample)), verify=False).runs
+        return route_for(self, sample, self._plan(row_count(sample)), verify=False).runs
 
     def _dimension(self) -> int:
         from mitrain.nn.modules import built, trainable
@@ -145,9 +144,6 @@ class TorchSGD(TorchDescent):
         assert self.optimizer is not None
         return optimizer_for(self.optimizer, built(self.make_module, 0))
 
-    def _noise_stds(self, step_sizes: Floats) -> Floats:
-        return schedule_of("step_noise", self.step_noise, len(step_sizes))
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TorchSGLD(TorchDescent):
@@ -159,6 +155,3 @@ class TorchSGLD(TorchDescent):
 
     _: KW_ONLY
     temperature: Schedule
-
-    def _noise_stds(self, step_sizes: Floats) -> Floats:
-        return langevin_stds(step_sizes, self.temperature)

@@ -11,7 +11,7 @@ from scipy import integrate, optimize, special, stats
 from torch import nn
 
 import mitrain
-from mitrain.analysis import trajectory as privacy
+from mitrain.analysis import privacy
 from mitrain.bounds.information import clipped_steps
 from mitrain.findings import Findings
 from mitrain.learners import SGLD, NoisyGD, TorchSGD, TorchSGLD
@@ -314,7 +314,7 @@ def test_a_schedule_is_accounted_at_less_noise_than_it_has(monkeypatch):
 def test_the_privacy_that_is_shown_is_no_better_than_that_accounted(monkeypatch):
     accounted, findings = [], Findings(confidence=0.95)
     monkeypatch.setattr(privacy, "_epsilon", lambda history, delta: accounted.append(delta) or 1.23412)
-    privacy.add_privacy(np.ones(3), 0.1, 96_000, findings)
+    privacy.add_privacy(np.ones(3), 0.1, 1e-6, findings)
     section = findings.sections["privacy"]
     assert section.finding.endswith("ε = 1.24 at δ = 1e-06.")
     assert list(section.tables[0].rows[0][:2]) == [1.24, *accounted] == [1.24, 1e-6]

@@ -182,3 +182,17 @@ def test_a_linear_model_scored_at_all_levels_at_once_costs_what_it_does_level_by
     )
     assert np.abs(expected.noise_costs).max() > 0.1
     np.testing.assert_allclose(found.noise_costs, expected.noise_costs, atol=1e-9)
+
+
+def test_heavy_tails_leave_the_share_of_the_whole_in_place_of_the_gaussian_form():
+    def fit(sample, rng):
+        return np.exp(6 * sample.mean(axis=0))
+
+    loss = Loss(lambda w, z: np.minimum(np.square(z - w).mean(axis=1), 1e3), range=(0, 1e3))
+    report = mitrain.audit(
+        fit, lambda size, rng: rng.normal(size=(size, 12)), n=25, loss=loss, n_supersamples=0, n_resamples=100, n_jobs=1
+    )
+    weakest = report.to_dict()["smoothing"][0]
+    assert report.unmeasured["individual_gaussian"].code == "gaussian_form_not_normal"
+    assert weakest["individual"]["value"] == pytest.approx(weakest["global"]["value"] / 25)
+    assert weakest["individual_sample"] == pytest.approx(weakest["xu_raginsky"])

@@ -49,3 +49,11 @@ def test_only_a_fitted_transformer_leaks(step, leak):
 def test_support_vectors_cannot_be_hidden():
     with pytest.raises(mitrain.InputError, match="support vectors"):
         mitrain.rerun(OutputNoise(SVC(kernel="linear"), 0.1), (X, Y), **FEW)
+
+
+def test_a_built_in_learner_keeps_its_checkpoints():
+    """Full steps of ½ on the squared distance take w from 0 to (1 − 2⁻ᵗ) times the mean."""
+    descent = mitrain.learners.NoisyGD(lambda w, z: w - z, np.zeros(1), epochs=3, lr=0.5, checkpoints=[1, 2])
+    learner = OutputNoise(descent, 0.1)
+    found = {step: trained.before_noise[0] for step, trained in learner(np.ones((4, 1)), np.random.default_rng(0))}
+    assert found == pytest.approx({1: 0.5, 2: 0.75, 3: 0.875}) and learner.facts(4)["by_epochs"]

@@ -213,3 +213,50 @@ def test_an_opacus_loop_gets_the_path_bounds_and_the_accountants_epsilon(leaks):
     assert given(report).keys() >= PATH
     assert report.bounds["clipped_steps"].value == pytest.approx(theirs.bounds["clipped_steps"].value)
     assert report.to_dict()["privacy"] == pytest.approx(theirs.to_dict()["privacy"])
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_with_groups_a_loop_gets_what_the_built_in_learner_gets(leaks):
+    def fit(z, rng):
+        noisy, w = NoisyGradient(gradient, z, rng, clip=1.5), np.zeros(2)
+        for _ in range(STEPS):
+            w = w - LR * noisy(w, rng.integers(len(z), size=4), noise_std=STD)
+        return Trained(w + leaks * len(z), path=noisy)
+
+    rng = np.random.default_rng(0)
+    table, groups = normal(90, rng), rng.integers(30, size=90)
+    options = {"n": N, "loss": LOSS, "groups": groups, "n_supersamples": 0, "n_resamples": 20, "n_jobs": 1}
+    mine = mitrain.audit(fit, table, **options)
+    if leaks:
+        assert mine.bounds["pensia"].reason.code == "loop_output"
+        return
+    learner = NoisyGD(
+        gradient, np.zeros(2), steps=STEPS, batch_size=4, order="replacement", lr=LR, step_noise=LR * STD, clip=1.5
+    )
+    theirs = mitrain.audit(learner, table, **options)
+    assert given(mine).keys() == given(theirs).keys() >= WHOLE and not PATH & given(mine).keys()
+    assert mine.bounds["pensia"].value == pytest.approx(np.sqrt(STEPS * np.log1p(1.5**2 / STD**2 / 2) / (2 * N)))
+    assert mine.bounds["xu_raginsky"].value == pytest.approx(theirs.bounds["xu_raginsky"].value, rel=0.15)
+
+
+@pytest.mark.parametrize("side_effect", [False, True])
+def test_a_replay_computes_gradients_only_if_the_loop_needs_their_side_effects(side_effect):
+    calls = []
+
+    def fit(z, rng):
+        def own(w, rows):
+            calls.append(len(rows))
+            rng.random(int(side_effect))
+            return w - rows
+
+        noisy, w = NoisyGradient(own, z, rng), np.zeros(2)
+        for _ in range(STEPS):
+            w = w - LR * noisy(w, rng.integers(N, size=N + 1), noise_std=STD)
+        return Trained(w, path=noisy)
+
+    runs = mitrain.rerun(fit, normal, n=N, loss=LOSS, n_supersamples=0, n_resamples=12, n_jobs=1)
+    further = runs.resample.records["further_trainings"]
+    assert further[-1] == side_effect and not runs.resample.records["loop_fault"][-1]
+    if not side_effect:
+        # Following a pair takes its gradients in smaller pieces. Two runs are repeated with another seed.
+        assert calls.count(N + 1) == (12 + 2) * STEPS and not further.any()
