@@ -4,7 +4,7 @@ import copy
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -94,7 +94,7 @@ def labelled(data: Any) -> Any:
     return {name: column for name, column in data.items() if name != label}, data[label]
 
 
-def label_field(fields: Mapping[Any, Any]) -> str | None:
+def label_field(fields: Container[Any]) -> str | None:
     return next((name for name in LABEL_FIELDS if name in fields), None)
 
 

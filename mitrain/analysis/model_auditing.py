@@ -8,24 +8,25 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit
 
 from mitrain import bounds
 from mitrain.analysis.headline import verdict
 from mitrain.analysis.membership import Attacked, report_attack
 from mitrain.analysis.rows import influences, row_names, slice_table
+from mitrain.analysis.scoring import measure_scores
 from mitrain.arguments import check_confidence, whole
 from mitrain.catalog.pac_bayes import CERTIFIED
 from mitrain.checks.bounds import reversed_gap
-from mitrain.checks.data import holds_rows
+from mitrain.checks.data import holds_rows, ordered_rows
 from mitrain.checks.loss import refuse_dependence
-from mitrain.checks.shift import shift_p_value
+from mitrain.checks.shift import shift_p_value, ties_are_copies
 from mitrain.data.adapters import Estimator
-from mitrain.data.copies import copied_rows, relatives
-from mitrain.data.learner import DivergenceError, Output, Trained
-from mitrain.data.losses import RESIDUAL_LOSSES, Loss, Scorer, Scores, compact
-from mitrain.data.named_losses import _module_outputs
+from mitrain.data.copies import Relatives, copied_rows, relatives, with_groups
+from mitrain.data.learner import DivergenceError, Output
+from mitrain.data.losses import RESIDUAL_LOSSES, Loss, Scorer
 from mitrain.data.sources import Examples, Table
+from mitrain.data.tasks import as_matrix, fractional
+from mitrain.designs.design import Run
 from mitrain.designs.leave_out import LeaveOutRuns
 from mitrain.designs.model import ModelRun, References
 from mitrain.document import Document, rounded_up
@@ -33,7 +34,7 @@ from mitrain.document import Table as Shown
 from mitrain.errors import InputError
 from mitrain.estimate import Bound, Estimate, Floats
 from mitrain.estimators.intervals import binomial_limits
-from mitrain.estimators.membership import Bits, MembershipTable, attack_features, learned_ratios
+from mitrain.estimators.membership import Bits, MembershipTable, attacks_on_one, beliefs, best_attack
 from mitrain.findings import Findings
 from mitrain.notices import Notice
 from mitrain.render.audit_document import TOP_ROWS
@@ -41,9 +42,11 @@ from mitrain.report import Report
 from mitrain.rerunning import default_loss, rerun
 from mitrain.rows import is_torch, storable
 from mitrain.runs.identity import learner_name
+from mitrain.runs.outputs import OUTPUTS, OutputRecorder
+from mitrain.runs.recording import Recorder
 from mitrain.runs.runs import Runs, Setup
 
-# Each fold needs a row of each side. Leakage is withheld from at most the share _SHIFT_LEVEL of random splits.
+# Each fold needs both sides. Leakage is withheld from at most the share _SHIFT_LEVEL of random splits.
 _FOLDS, _SHIFT_LEVEL = 10, 0.01
 
 
@@ -55,6 +58,8 @@ def audit_model(
     budget: int = 0,
     learner: Any = None,
     loss: str | Callable[[Any, Any], Any] | Loss | None = None,
+    scoring: Any = None,
+    groups: Any = None,
     confidence: float = 0.95,
     seed: int = 0,
     n_jobs: int | None = None,
@@ -67,49 +72,92 @@ def audit_model(
         train, test: (X, y) of its training rows, and of rows that had no part in fitting, tuning or early stopping.
         budget: Reference models to train on halves of all these rows, which strengthen the attack: 0, or at least 2.
         learner: What trains the references, as in `audit`. By default, clones of the model.
+        groups: The groups of the training rows and those of the test rows, as a pair.
     """
     check_confidence(confidence)
-    parts, fit = [Table(data) for data in (train, test)], learner
-    if (fewest := min(part.size for part in parts)) < _FOLDS:
-        raise InputError(Notice("model_needs_rows", rows=fewest, least=_FOLDS))
-    given, n = Table(_joined(*(part.take(np.arange(part.size)) for part in parts))), parts[0].size
-    if model is not None and holds_rows(*(x[0] if isinstance(x := p.pair, tuple) else x for p in parts[::-1])):
-        raise InputError(Notice("test_rows_trained_on"))
+    table, member, warnings = _examples(model is None, train, test, groups)
     with suppress(InputError):  # Only references need a clone.
-        fit = Estimator(model) if fit is None and hasattr(model, "get_params") else fit
-    if whole("budget", budget, least=0) and (budget < 2 or fit is None or model is None):
+        learner = Estimator(model) if learner is None and hasattr(model, "get_params") else learner
+    if whole("budget", budget, least=0) and (budget < 2 or learner is None or model is None):
         raise InputError(Notice("references_need_learner"))
-    loss = default_loss(fit, given.data) if loss is None else loss if isinstance(loss, Loss) else Loss(loss)
-    runs, record = _scored(model, given, n, loss, whole("seed", seed, least=0))
-    found, member, attacked = Findings(confidence=confidence), np.arange(given.size) < n, None
+    loss = default_loss(learner, table.pair) if loss is None else loss if isinstance(loss, Loss) else Loss(loss)
+    runs, record = _scored(model, table, member, loss, scoring, whole("seed", seed, least=0))
+    found, attacked = Findings(confidence=confidence, table_size=table.size, warnings=warnings), None
     found.designs["model"] = record.risks(limits=runs.setup.loss.range, confidence=confidence)
-    if (p_value := shift_p_value(given.pair[1] if model is None else given.data, member)) < _SHIFT_LEVEL:
+    found.warnings += reversed_gap(found.designs)
+    found.notes += [Notice("only_labels_compared")] if model is None else []
+    compared = Table(table.pair[1], runs.groups) if model is None else table
+    if (p_value := shift_p_value(compared, member)) < _SHIFT_LEVEL:
         found.record("model_score_cmi", shifted := Notice("shifted_rows", p_value=p_value))
         found.warnings.append(shifted)
     else:
-        halves, others = [References(n=given.size // 2, n_leave_outs=budget)], None
+        references = None
         if budget:
-            references = rerun(fit, given.data, designs=halves, loss=loss, smoothing=False, seed=seed, n_jobs=n_jobs)
-            others, found.warnings = references.leave_out, [*references.setup.warnings]
-        report_attack(runs, attacked := _attacked(runs, record, others), n / given.size, found)
+            halves, rows = [References(n=table.size // 2, n_leave_outs=budget)], table.reading.live or table.data
+            options: dict[str, Any] = {"loss": loss, "scoring": [], "smoothing": False, "seed": seed, "n_jobs": n_jobs}
+            others = rerun(learner, rows, groups=runs.groups, designs=halves, **options)
+            references, found.warnings = others.leave_out, [*dict.fromkeys([*found.warnings, *others.setup.warnings])]
+        report_attack(runs, attacked := attack(runs, record, references), float(member.mean()), found)
         found.notes += [] if budget else [Notice("no_references")]
-    found.notes += [Notice("only_labels_compared")] if model is None else []
-    copies = () if model is None else copied_rows(given)
-    found.warnings += [*reversed_gap(found.designs), *(each for each in copies if each not in found.warnings)]
-    counted = record.losses[n:]
-    if model is not None and (alike := relatives(parts[1])):
-        counted = counted[np.unique(alike.firsts)]
-        found.warnings.append(Notice("copies_counted_once", rows=parts[1].size, distinct=len(counted)))
-    return _report(runs, record, attacked, found, _certificate(counted, runs.setup, 1 - confidence))
+    # The mean error of a group that the user made may be any fraction, whatever these groups show.
+    certificate = _certificate(record.losses[~member], runs.setup, 1 - confidence, groups is None or groups is False)
+    return _report(runs, record, attacked, found, certificate, scoring)
 
 
-def _report(runs: Runs, record: ModelRun, attacked: Attacked | None, found: Findings, certificate: Bound) -> Report:
+def _examples(saved: bool, train: Any, test: Any, groups: Any) -> tuple[Table, Bits, list[Notice]]:
+    """Return one table of both sides, which of its examples were trained on, and warnings. Copies form one example."""
+    first, second = parts = [Table(data) for data in (train, test)]
+    if (first.lazy or second.lazy) and all(hasattr(data, "__len__") for data in (train, test)):
+        from torch.utils.data import ConcatDataset
+
+        data: Any = ConcatDataset([train, test])
+    else:
+        data = _joined(*(part.take(np.arange(part.size)) for part in parts))
+    if not (first.lazy or second.lazy) and holds_rows(*(_identifying(part, saved) for part in (second, first))):
+        raise InputError(Notice("test_rows_trained_on"))
+    if isinstance(groups, tuple) and len(groups) == 2:
+        if [*map(len, groups)] != [first.size, second.size]:
+            raise InputError(Notice("model_groups_unfit"))
+        groups = _joined(*map(list, groups))
+    copies = _copies(Table(data), second, saved) if groups is None else None
+    table, _, _, warnings = with_groups(data, copies or (False if groups is None else groups), None)
+    assert isinstance(table, Table)
+    everyone = Examples(table, np.arange(table.size))
+    trained = everyone.means(table.rows_of(everyone.positions) < first.size)
+    if not copies and ((trained > 0) & (trained < 1)).any():
+        raise InputError(Notice("model_groups_unfit"))
+    if (fewest := min(np.sum(trained > 0), np.sum(trained == 0))) < _FOLDS:
+        raise InputError(Notice("model_needs_rows", rows=fewest, least=_FOLDS))
+    warnings += [] if table.lazy else [*ordered_rows(table), *(() if saved else copied_rows(table))]
+    return table, trained > 0, warnings
+
+
+def _identifying(part: Table, saved: bool) -> Any:
+    """Return what tells a row from others: its inputs, or its saved outputs together with its label."""
+    if saved:
+        return np.hstack([as_matrix(values).astype(str) for values in part.pair[:2]])
+    return part.pair[0] if isinstance(part.pair, tuple) else part.pair
+
+
+def _copies(table: Table, test: Table, saved: bool) -> Relatives | None:
+    """Find copies among all rows, or else among the test rows, of which a few copies are a larger share."""
+    n, found = table.size - test.size, relatives(table)
+    if found is None and (found := relatives(test)):
+        found = found._replace(firsts=np.r_[:n, n + found.firsts])
+    if found and saved:
+        outputs, traits = as_matrix(table.pair[0]), [storable(table.pair[1]), np.arange(table.size) < n]
+        found = found if fractional(outputs) and ties_are_copies(outputs, traits) else None
+    return found and found._replace(notice=Notice("model_copies", copies=found.notice.fields["copies"]))
+
+
+def _report(
+    runs: Runs, record: ModelRun, attacked: Attacked | None, found: Findings, certificate: Bound, scoring: Any
+) -> Report:
     import pandas as pd
 
-    confidence, everyone = found.confidence, np.arange(len(record.losses))
-    level = 100 * confidence
-    columns = row_names(runs, everyone) | {"member": everyone < record.n, "loss": record.losses}
-    rows = pd.DataFrame(columns | {"exposure": expit(attacked.ratios[:, 0]) if attacked else np.nan})
+    confidence, level = found.confidence, 100 * found.confidence
+    columns = row_names(runs, np.arange(len(record.member))) | {"member": record.member, "loss": record.losses}
+    rows = pd.DataFrame(columns | {"exposure": beliefs(attacked.ratios[:, 0], record.member) if attacked else np.nan})
 
     def figures(chosen: Bits) -> dict[str, Estimate]:
         own = record.risks(limits=runs.setup.loss.range, confidence=confidence, rows=chosen)
@@ -118,6 +166,7 @@ def _report(runs: Runs, record: ModelRun, attacked: Attacked | None, found: Find
 
     report = ModelReport(
         runs=runs,
+        scores=measure_scores(runs, found, scoring),
         **{name: getattr(found, name) for name in ("confidence", "designs", "information", "unmeasured", "sections")},
         bounds={"risk_bound": certificate},
         verdict="",
@@ -152,56 +201,69 @@ def _joined(first: Any, second: Any) -> Any:
         raise InputError(Notice("train_unlike_test", error=error)) from error
 
 
-def _saved(table: Table, loss: Loss) -> tuple[Table, Loss]:
+def _saved(table: Table, groups: Any, loss: Loss) -> tuple[Table, Loss]:
     """Return saved predictions with their labels as column numbers, and the loss with what the predictions are."""
-    outputs, labels = (storable(part).reshape(table.size, -1) for part in table.pair[:2])
-    fractions = outputs.dtype.kind == "f" and (outputs != outputs.round()).any()
-    if loss.name_or_function in RESIDUAL_LOSSES or not (loss.outputs or fractions or outputs.size > labels.size):
+    outputs, labels = map(as_matrix, table.pair[:2])
+    are_scores = loss.outputs or fractional(outputs) or outputs.size > labels.size
+    if loss.name_or_function in RESIDUAL_LOSSES or not are_scores:
         return table, loss
     classes, codes = np.unique(labels, return_inverse=True)
     if labels.shape[1] == 1 and len(classes) != max(outputs.shape[1], 2):
         raise InputError(Notice("columns_are_not_classes", columns=outputs.shape[1], classes=len(classes)))
-    return Table((outputs, codes.reshape(labels.shape))), replace(loss, outputs=loss.outputs or "probabilities")
+    return Table((outputs, codes.reshape(labels.shape)), groups), replace(loss, outputs=loss.outputs or "probabilities")
 
 
-def _scored(model: Any, given: Table, n: int, loss: Loss, seed: int) -> tuple[Runs, ModelRun]:
-    table, loss = _saved(given, loss) if model is None else (given, loss)
-    scorer, rows = Scorer(loss, table, whole_population=True, learner=model), Examples(table, np.arange(table.size))
-    if not scorer.labelled_rows(table.data).all():
+def _scored(model: Any, given: Table, member: Bits, loss: Loss, scoring: Any, seed: int) -> tuple[Runs, ModelRun]:
+    """Record the model as one run of a leave-out design."""
+    design, name = References(n=int(member.sum())), "saved predictions" if model is None else learner_name(model)
+    groups = None if given.groups is None else given.groups.codes
+    table, loss = _saved(given, groups, loss) if model is None else (given, loss)
+    scorer = Scorer(loss, table, whole_population=True, learner=model)
+    if not scorer.labelled_rows(table.pair).all():
         raise InputError(Notice("model_needs_labels", mark=scorer.task.ignore))
-    regresses = is_torch(model, "nn", "Module") and loss.name_or_function in RESIDUAL_LOSSES
-    predict = np.asarray if model is None else partial(_module_outputs, model) if regresses else None
-    output = Output(Trained(model, predict=predict), None, None)
+    recorder = Recorder(scorer, rows_at_once=table.rows_at_once(model), check_loss=refuse_dependence)
+    recorder = OutputRecorder.around(recorder, scoring, table, design.name)
+    trained, everyone = Examples(table, np.flatnonzero(member)), Examples(table, np.arange(table.size))
     try:
-        found = Scores.joined([scorer(output, block, True) for block in rows.blocks(table.rows_at_once(model))])
+        output = Output.bare(np.asarray if model is None else model)
+        arrays = recorder(design, trained, [everyone], output, Run(design.name, 0))
     except DivergenceError as error:
         raise InputError(f"The model cannot be audited: {error}. Check its weights and X.") from error
-    refuse_dependence(lambda some: scorer(output, some.sample()).losses, rows, rows, 0)
-    record = ModelRun(n=n, losses=found.losses, scores=None if found.scores is None else compact(found.scores))
-    name, facts, best = "saved predictions" if model is None else learner_name(model), scorer.facts, scorer.baseline
-    setup = Setup(learner=name, data=str(table), population="table", n=n, loss=facts, seed=seed, baseline=best)
-    runs = Runs(setup=setup, designs={"model": record}, index=given.index, labels=given.labels)
-    return replace(runs, clipped_fraction=found.clipped / table.size if facts.clipped else None), record
+    record = ModelRun(n=design.n, losses=arrays["losses"].astype(float), scores=arrays.get("scores"), member=member)
+    setup = Setup(learner=name, data=str(given), population="table", n=design.n, loss=scorer.facts, seed=seed)
+    runs = Runs(
+        setup=replace(setup, baseline=scorer.baseline, grouped=given.groups is not None),
+        designs={"model": record},
+        clipped_fraction=float(np.divide(*arrays["clipped"])) if "clipped" in arrays else None,
+        index=given.index,
+        labels=given.labels,
+        groups=groups,
+        outputs={key.removeprefix(OUTPUTS): values for key, values in arrays.items() if key.startswith(OUTPUTS)},
+    )
+    return runs, record
 
 
-def _attacked(runs: Runs, record: ModelRun, others: LeaveOutRuns | None) -> Attacked:
-    rows, residual = np.arange(len(record.losses)), runs.setup.loss.name in RESIDUAL_LOSSES
-    models: list[ModelRun | LeaveOutRuns] = [record, others] if others else [record]
+def attack(runs: Runs, record: ModelRun, references: LeaveOutRuns | None) -> Attacked:
+    """Attack each tenth of the examples in the way that the other nine suggest."""
+    member, rows, residual = record.member, np.arange(len(record.member)), runs.setup.loss.name in RESIDUAL_LOSSES
+    models: list[ModelRun | LeaveOutRuns] = [record, references] if references else [record]
     scored = [model.scores for model in models if model.scores is not None]
     scores = np.vstack(scored) if len(scored) == len(models) else -np.vstack([model.losses for model in models])
-    scores = -np.abs(scores) / (scores.std() or 1) if residual else scores
-    classes = np.unique(0 * rows if residual or runs.labels is None else runs.labels, return_inverse=True)[1]
-    features = attack_features(scores, others.masks.view(bool) if others else np.zeros((0, len(rows)), bool), classes)
-    member, ratios = rows < record.n, np.zeros((len(rows), 1), np.float32)
+    scores = -np.abs(scores) if residual else scores
+    # Unlike logits, residuals and losses have no scale of their own.
+    scores = scores / (scores.std() or 1) if scores.max() <= 0 or len(scored) < len(models) else scores
+    classes = 0 * rows if runs.labels is None or residual else np.unique(runs.labels, return_inverse=True)[1]
+    attacks = attacks_on_one(scores, references.masks.view(bool) if references else np.zeros(0, bool), classes)
     folds = np.argsort(np.argsort(np.random.default_rng(runs.setup.seed).random(len(rows)) + member)) % _FOLDS
+    ratios, half = np.zeros((len(rows), 1), np.float32), folds % 2 == 1
     for fold in range(_FOLDS):
-        ratios[folds == fold, 0] = learned_ratios(features, member, folds != fold)
-    # Each row counts as a run and as an example. That doubles its variance, since it also helped to attack the others.
-    cells, half = MembershipTable(member[:, None], rows, rows[:, None]), folds % 2 == 1
-    return Attacked(cells, ratios, (cells.only(rows[half]), learned_ratios(features, member, ~half)[:, None]), rows)
+        ratios[folds == fold, 0] = best_attack(attacks, member, folds != fold)
+    # Each example counts as a run too. That doubles its variance, since it also helped to attack the others.
+    cells = MembershipTable(member[:, None], rows, rows[:, None])
+    return Attacked(cells, ratios, (cells.only(rows[half]), best_attack(attacks, member, ~half)[:, None]), rows)
 
 
-def _certificate(losses: Floats, setup: Setup, delta: float) -> Bound:
+def _certificate(losses: Floats, setup: Setup, delta: float, single_rows: bool) -> Bound:
     entry, limits = CERTIFIED["hold_out"], setup.loss.range
     told: dict[str, Any] = {name: getattr(entry, name) for name in ("title", "formula", "reference", "assumes")}
     bound = Bound(**told, design="model", uses=(), on="model_risk")
@@ -209,7 +271,7 @@ def _certificate(losses: Floats, setup: Setup, delta: float) -> Bound:
         return bound.withheld(Notice("no_model_certificate"))
     scaled = (losses - limits[0]) / (limits[1] - limits[0])
     share = bounds.hold_out(float(scaled.mean()), n=len(scaled), delta=delta)
-    if setup.loss.name == "zero_one":
+    if setup.loss.name == "zero_one" and single_rows and np.isin(scaled, (0, 1)).all():
         share = float(binomial_limits(scaled.sum(), len(scaled) - scaled.sum(), delta)[1])
         bound = replace(bound, formula="L ≤ the error rate at which so few errors have the chance δ")
     most = limits[0] + (limits[1] - limits[0]) * share

@@ -49,6 +49,7 @@ def measure_scores(runs: Runs, findings: Findings, scoring: Any) -> dict[str, Sc
     # As for a loss, what two rows do to each other's predictions can double the variance.
     entries = held_out(runs.designs[runs.lead])
     factor = 2 if entries is None else 1 + min(1, entries.instability / (1 - entries.share))
+    factor = 1 if runs.designs[runs.lead].count == 1 else factor
     factor *= runs.index is None or bool(findings.table_size)
     fewest = np.unique(outputs["truth"][np.unique(example, return_index=True)[1]], return_counts=True)[1].min()
     found, level, fewest = {}, findings.confidence, fewest * bool(len(classes))

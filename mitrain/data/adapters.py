@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mitrain.data.learner import BatchedFit, Trained
-from mitrain.data.named_losses import ClassScores
+from mitrain.data.predictions import ClassScores
 from mitrain.data.sources import Examples, Source, Table, refuse_lazy_frames
 from mitrain.data.tasks import comes_from, ranks
 from mitrain.errors import InputError, listed

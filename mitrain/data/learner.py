@@ -130,6 +130,11 @@ class Output:
     key: int | None
 
     @classmethod
+    def bare(cls, model: Any) -> Output:
+        """A model whose W and key are not needed."""
+        return cls(Trained(model), None, None)
+
+    @classmethod
     def of(cls, result: Any) -> Output:
         if result is None:
             raise InputError("The learner returned None. It must return its model, its parameters or a Trained.")

@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mitrain.data import named_losses
 from mitrain.data.learner import Output
+from mitrain.data.named_losses import POWERS, NamedLoss, Scored, canonical, check_data
+from mitrain.data.predictions import ClassScores, predicted
 from mitrain.data.sources import Examples, Table
-from mitrain.data.tasks import Outputs, Task
+from mitrain.data.tasks import Outputs, Task, as_matrix, clusters, fractional, ranks
+from mitrain.data.tasks import labels_of as labels_of
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
 from mitrain.notices import Notice
-from mitrain.rows import as_array, copied, labelled, refuse_masked, row_count, storable
+from mitrain.rows import as_array, copied, labelled, refuse_masked, row_count
 
 _DEFAULT_LOG_CLIP = math.log(1000)
 # The losses whose scores are residuals. Those of any other are high where the model is right.
-RESIDUAL_LOSSES = ("squared", "absolute")
+RESIDUAL_LOSSES = tuple(POWERS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +83,7 @@ class Loss:
     def __post_init__(self) -> None:
         # Losses that were computed elsewhere may go by any name, if something is said of them.
         described = any(fact is not None for fact in (self.range, self.clip, self.sub_gaussian, self.psi))
-        object.__setattr__(self, "name_or_function", named_losses.canonical(self.name_or_function, any_name=described))
+        object.__setattr__(self, "name_or_function", canonical(self.name_or_function, any_name=described))
         if self.outputs not in (None, "logits", "probabilities") or not isinstance(self.class_axis, int | None):
             raise InputError(Notice("bad_meaning", outputs=repr(self.outputs), axis=repr(self.class_axis)))
         # A store knows a loss by its own attributes, so a loss that declares none of these resumes older stores.
@@ -107,12 +109,6 @@ class Loss:
                     f"class_weight is {self.class_weight!r}. It goes with 'zero_one' and maps each label to a finite "
                     "cost of at least 0. For costs inverse to the classes' sizes, use the loss 'balanced_zero_one'."
                 )
-
-    def task(self, learner: Any, labels: NDArray[Any]) -> Task:
-        """What `labels`, and the outputs of this learner or fitted model, mean under this loss."""
-        task = Task.of(learner, labels, outputs=self.outputs, class_axis=self.class_axis, ignore=self.ignore)
-        # Any number may be an amount.
-        return replace(task, ignore=self.ignore) if self.name_or_function in RESIDUAL_LOSSES else task
 
     def facts(self) -> LossFacts:
         """What the bounds may assume of this loss."""
@@ -160,30 +156,27 @@ class Scorer:
     def __init__(self, loss: Loss, table: Table, *, whole_population: bool, learner: Any = None) -> None:
         kind, complete = loss.name_or_function, whole_population and not table.lazy
         if isinstance(kind, str):
-            named_losses.check_data(kind, table.pair, learner, weighted=loss.class_weight is not None)
+            check_data(kind, table.pair, learner, weighted=loss.class_weight is not None)
         labels, weights = labels_of(table.pair), table.row_weights
-        self.loss, self.task, self._share = loss, loss.task(learner, labels), 1.0
-        if not (rows := self.labelled_rows(table.pair)).any() and complete:
-            raise InputError(Notice("nothing_labelled", mark=self.task.ignore))
-        if complete and not rows.all():
+        task = Task.of(learner, labels, outputs=loss.outputs, class_axis=loss.class_axis, ignore=loss.ignore)
+        # Any number may be an amount, so in regression only a declared mark counts.
+        self.loss, self.task = loss, replace(task, ignore=loss.ignore) if kind in RESIDUAL_LOSSES else task
+        self._share, self.facts, self.baseline = 1.0, loss.facts(), None
+        if complete and not (rows := self.labelled_rows(table.pair)).all():
+            if not rows.any():
+                raise InputError(Notice("nothing_labelled", mark=self.task.ignore))
             self._share = float(weights[rows].sum())
             labels, weights = labels[rows], weights[rows] / self._share
         if kind == "balanced_zero_one":
-            if not complete:
-                raise InputError(
-                    "'balanced_zero_one' needs the classes' sizes, which only a table in memory gives. "
-                    "Pass Loss('zero_one', class_weight={label: cost, ...})."
-                )
-            costs = named_losses.balanced_weights(labels, weights)
-            self.loss = loss = replace(loss, name_or_function="zero_one", class_weight=costs)
-        self.facts = replace(loss.facts(), name=kind) if kind == "balanced_zero_one" else loss.facts()
+            self.loss = loss = replace(
+                loss, name_or_function="zero_one", class_weight=_balanced(labels, weights, complete)
+            )
+            self.facts = replace(loss.facts(), name=kind)
         self.clip = self.facts.range if self.facts.clipped else None
-        self.baseline = None
-        if isinstance(kind, str) and kind != "next_token" and not table.lazy:
-            self.baseline = self._baseline(labels if labels.size else storable(table.pair), weights)
-        self.labels = None
-        if loss.name_or_function in ("zero_one", "hamming", "brier", "log"):
-            self.labels = named_losses.Labels(labels, complete=complete)
+        if isinstance(loss.name_or_function, str):
+            self._named = NamedLoss(loss.name_or_function, self.task, loss.class_weight, labels, complete)
+            if kind != "next_token" and not table.lazy:
+                self.baseline = self._baseline(labels if labels.size else as_matrix(table.pair), weights)
         if self._share < 1:
             self._allow_for_unlabelled()
 
@@ -205,21 +198,8 @@ class Scorer:
         self.facts = LossFacts(name=name, range=limits, clipped=self.facts.clipped)
 
     def __call__(self, output: Output, sample: Any, with_scores: bool = False) -> Scores:
-        kind, predictions = self.loss.name_or_function, None
-        if isinstance(kind, str):
-            losses, predictions, scores = named_losses.score(
-                kind, output, sample, self.loss.class_weight, task=self.task, known=self.labels, with_scores=with_scores
-            )
-        else:
-            rows = row_count(sample)
-            refuse_masked(losses := kind(output.trained.hypothesis, copied(sample)), "losses")
-            losses = as_array(losses)
-            if losses.shape not in ((rows,), (rows, 1)) or losses.dtype.kind not in "biuf":
-                raise InputError(
-                    f"The loss returned shape {losses.shape} and type {losses.dtype} for {rows} rows. It must return "
-                    "one number per row, not their mean."
-                )
-            scores = named_losses.scores_for_custom_loss(output, sample, self.task) if with_scores else None
+        score = self._own if callable(self.loss.name_or_function) else self._named
+        losses, predictions, scores = score(output, sample, with_scores)
         counted = self.labelled_rows(sample)
         if self._share == 1 and not counted.all():
             raise InputError(Notice("unlabelled_share_unknown", mark=self.task.ignore))
@@ -227,6 +207,17 @@ class Scorer:
         kept = np.where(counted, raw.clip(*self.clip), 0) if self.clip else raw
         check_losses(kept, self.facts.range)
         return Scores(kept, predictions, int(np.count_nonzero(kept != raw)), scores if with_scores else None)
+
+    def _own(self, output: Output, sample: Any, with_scores: bool) -> Scored:
+        function: Any = self.loss.name_or_function
+        refuse_masked(losses := function(output.trained.hypothesis, copied(sample)), "losses")
+        losses, rows = as_array(losses), row_count(sample)
+        if losses.shape not in ((rows,), (rows, 1)) or losses.dtype.kind not in "biuf":
+            raise InputError(
+                f"The loss returned shape {losses.shape} and type {losses.dtype} for {rows} rows. It must return one "
+                "number per row, not their mean."
+            )
+        return losses, None, _familiar_scores(output, sample, self.task) if with_scores else None
 
     def kept_scores(self, examples: Examples, scores: Floats) -> NDArray[np.float32]:
         """Return float32 scores shaped like `examples.positions`. A group's residuals are averaged in magnitude."""
@@ -236,22 +227,42 @@ class Scorer:
 
     def _baseline(self, targets: NDArray[Any], shares: Floats) -> float | None:
         """The least risk among constant predictors: exact, but for a clipped loss the least of many candidates."""
-        name, risks, costs = str(self.loss.name_or_function), [], self.loss.class_weight
-        targets = targets.reshape(len(targets), -1)
         if not self.task.counted(targets).all():
             return None
-        for losses in named_losses.constant_losses(name, targets, shares, costs, search=self.clip is not None):
-            risks.append(float((losses.clip(*self.clip) if self.clip else losses) @ shares))
-        return min(risks, default=None)
+        each = self._named.of_constants(targets, shares, search=self.clip is not None)
+        return min((float((x.clip(*self.clip) if self.clip else x) @ shares) for x in each), default=None)
 
 
-def labels_of(data: Any) -> NDArray[Any]:
-    """The labels, a row of them for each row of the data. It has no columns if they are absent or form no array."""
-    if isinstance(pair := labelled(data), tuple) and len(pair) > 1:
-        with suppress(InputError, TypeError, RuntimeError):  # A user's own loss may read anything.
-            if not (labels := storable(pair[1])).dtype.names:
-                return labels.reshape(len(labels), -1)
-    return np.zeros((row_count(data), 0))
+def _balanced(labels: NDArray[Any], weights: Floats, complete: bool) -> dict[Any, float]:
+    """Costs under which the risk is the mean of the classes' error rates."""
+    if not complete:
+        raise InputError(
+            "'balanced_zero_one' needs the classes' sizes, which only a table in memory gives. "
+            "Pass Loss('zero_one', class_weight={label: cost, ...})."
+        )
+    classes, codes = np.unique(labels[:, 0], return_inverse=True)
+    return dict(zip(classes.tolist(), (1 / (len(classes) * np.bincount(codes, weights))).tolist(), strict=True))
+
+
+def _familiar_scores(output: Output, sample: Any, task: Task) -> Floats | None:
+    """Scores to go with a user's own loss, if the data has labels and the model is of a familiar kind.
+
+    Nothing later says which kind it was, so a regressor's are −|residual|: like a logit, high where the model is right.
+    """
+    model, labels = output.trained.hypothesis, labels_of(sample)
+    if not labels.size or ranks(model):
+        return None
+    # The loss need not use the data's second part as labels, nor its first as inputs.
+    with suppress(Exception):
+        inputs = labelled(sample)[0]
+        if not fractional(labels) and (table := ClassScores.of(model, inputs, labels, task)):
+            return table.logits(labels, task)
+        predicts = output.trained.predict or (hasattr(model, "predict") and not clusters(model))
+        if labels.dtype.kind in "iuf" and predicts:
+            predictions = predicted(output, inputs, labels).astype(float)
+            if fractional(labels) or fractional(predictions):
+                return np.asarray(-np.abs(labels - predictions).sum(axis=1))
+    return None
 
 
 def compact(scores: NDArray[Any]) -> NDArray[np.float32]:

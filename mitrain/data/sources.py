@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mitrain.arguments import check_counts
+from mitrain.data.tasks import has_labels, labels_of
 from mitrain.errors import InputError, require
 from mitrain.estimate import Floats
 from mitrain.notices import Notice
@@ -47,11 +48,8 @@ class Table:
         self.data = self.reading.data
         self.lazy = isinstance(self.data, Lazy)
         self.n_rows = row_count(self.data)
-        self.size = self.n_rows
-        self.groups: _Groups | None = None
-        if groups is not None:
-            self.groups = _grouped(groups, self.n_rows)
-            self.size = len(self.groups.names)
+        self.groups = None if groups is None else _Groups(groups, self.n_rows)
+        self.size = self.n_rows if self.groups is None else len(self.groups.names)
 
     def rows_of(self, examples: Positions) -> Positions:
         if self.groups is None:
@@ -88,9 +86,7 @@ class Table:
     @property
     def row_weights(self) -> Floats:
         """Each row's share of the population, in which every example counts alike."""
-        weights = np.ones(self.n_rows)
-        if self.groups is not None:
-            weights[self.groups.order] = np.repeat(1 / self.groups.sizes, self.groups.sizes)
+        weights = np.ones(self.n_rows) if self.groups is None else 1 / self.groups.sizes[self.groups.codes]
         return weights / self.size
 
     @property
@@ -104,22 +100,15 @@ class Table:
     @property
     def labels(self) -> NDArray[Any] | None:
         """One label per example, where there is such a thing."""
-        if self.lazy or not isinstance(self.pair, tuple) or len(self.pair) < 2:
+        if self.lazy or (labels := labels_of(self.pair)).shape[1] != 1:
             return None
-        try:
-            labels = storable(self.pair[1])
-        except ValueError:
-            return None
-        if labels.size != self.n_rows or labels.dtype.names:
-            return None
-        labels = labels.reshape(-1).copy()
         if self.groups is None:
-            return labels
-        first = labels[self.groups.order[self.groups.starts]]
-        return first if np.array_equal(np.repeat(first, self.groups.sizes), labels[self.groups.order]) else None
+            return labels[:, 0].copy()
+        first = labels[self.groups.order[self.groups.starts], 0]
+        return first if np.array_equal(first[self.groups.codes], labels[:, 0]) else None
 
     def __str__(self) -> str:
-        name = getattr(self.data[1], "name", None) if isinstance(self.data, tuple) and len(self.data) > 1 else None
+        name = getattr(self.data[1], "name", None) if has_labels(self.data) else None
         groups, target = f" in {self.size:,} groups" if self.groups else "", f", target {name!r}" if name else ""
         return f"a table of {self.n_rows:,} rows{groups}{target}"
 
@@ -260,20 +249,14 @@ def _takes_datasets(fit: Any) -> bool:
     return getattr(fit, "takes_datasets", False)
 
 
-@dataclass(frozen=True)
 class _Groups:
-    names: NDArray[Any]
-    order: Positions
-    starts: Positions
-    sizes: Positions
+    """`codes` has each row's place in `names`. `order` lists the rows group by group, and `starts` points into it."""
 
-
-def _grouped(groups: Any, n_rows: int) -> _Groups:
-    if isinstance(groups, str):
-        raise InputError(f"groups is the text {groups!r}, but it needs one name per row, such as frame[{groups!r}].")
-    shape = as_array(groups).shape
-    if shape != (n_rows,):
-        raise InputError(f"groups has shape {shape}, but the data has {n_rows} rows. Give one group name per row.")
-    refuse_missing(groups, "groups")
-    names, codes, sizes = np.unique(storable(groups), return_inverse=True, return_counts=True)
-    return _Groups(names, np.argsort(codes, kind="stable"), np.cumsum(sizes) - sizes, sizes)
+    def __init__(self, groups: Any, n_rows: int) -> None:
+        if isinstance(groups, str):
+            raise InputError(f"groups is the text {groups!r}. It needs one name per row, such as frame[{groups!r}].")
+        if (shape := as_array(groups).shape) != (n_rows,):
+            raise InputError(f"groups has shape {shape}, but the data has {n_rows} rows. Give one group name per row.")
+        refuse_missing(groups, "groups")
+        self.names, self.codes, self.sizes = np.unique(storable(groups), return_inverse=True, return_counts=True)
+        self.order, self.starts = np.argsort(self.codes, kind="stable"), np.cumsum(self.sizes) - self.sizes

@@ -1,25 +1,18 @@
-"""What labels and a model's outputs mean. Losses, scores and certificates all read them through a `Task`."""
+"""What kind of model a learner gives, and what its labels and outputs mean."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mitrain.data.learner import finite
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
 from mitrain.notices import Notice
-from mitrain.rows import as_array, hand_over, is_torch, take
+from mitrain.rows import is_torch, labelled, row_count, storable
 
 Outputs = Literal["logits", "probabilities"]
-# Stands for a probability of exactly 0 or 1. Beside 1, a double resolves logits only up to 37.
-CERTAIN = 50.0
-# Fewer logits than this may well all lie between 0 and 1.
-_TELLING_OUTPUTS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +32,7 @@ class Task:
     one_hot: bool = False
 
     @classmethod
-    def of(cls, learner: Any, labels: NDArray[Any], **declared: Any) -> Task:
+    def of(cls, learner: Any, labels: NDArray[Any], **declared: Any) -> Self:
         """`learner` is a learner, a fitted model or None."""
         learner = getattr(learner, "learner", learner)
         rows_of_bits = labels.ndim == 2 and labels.shape[1] > 1 and is_binary(labels)
@@ -53,36 +46,8 @@ class Task:
         """Return where there is a label, and not the mark of a missing one."""
         return np.ones(labels.shape, bool) if self.ignore is None else np.asarray(labels != self.ignore)
 
-    def logits(self, model: Any, forward: Callable[[Any], Any], inputs: Any, labels: NDArray[Any]) -> Floats | None:
-        """Return `forward(inputs)` as a row of logits for each label, or None if the outputs may be amounts."""
-        raw = as_array(forward(hand_over(inputs, model))).astype(float)
-        finite(raw[np.isnan(raw)], "outputs")
-        yes_or_no = raw.size == labels.size and not self.one_hot
-        if not yes_or_no:
-            raw = self._classes_last(raw, labels)
-        elif labels.shape[1] > 1 and not is_binary(labels[self.counted(labels)]):
-            return None
-        kind = self.outputs or self.trained_on
-        if not self.outputs and 0 <= raw.min() <= raw.max() <= 1:
-            from mitrain.nn.tensors import ends_in_probabilities
-
-            # Values alone never make outputs probabilities, since a row's loss would then depend on the other rows.
-            if ends_in_probabilities(forward, take(inputs, np.arange(min(len(labels), 2)))):
-                kind = "probabilities"
-            elif not kind and raw.size >= _TELLING_OUTPUTS and _like_probabilities(raw, model, yes_or_no):
-                raise InputError(Notice("logits_or_probabilities"))
-        if not kind and not getattr(model, "classifies", not yes_or_no):
-            return None
-        if kind == "probabilities":
-            if raw.min() < 0 or raw.max() > 1:
-                raise InputError(Notice("not_probabilities", least=raw.min(), most=raw.max()))
-            raw = np.stack([1 - raw, raw], axis=-1) if yes_or_no else raw
-            raw = np.log(raw, out=np.full(raw.shape, -CERTAIN), where=raw > 0)
-        elif yes_or_no:
-            raw = np.stack([np.zeros_like(raw), raw], axis=-1)
-        return np.asarray(raw.reshape(-1, raw.shape[-1]).clip(-1e300, 1e300))
-
-    def _classes_last(self, raw: Floats, labels: NDArray[Any]) -> Floats:
+    def classes_last(self, raw: Floats, labels: NDArray[Any]) -> Floats:
+        """Return outputs that hold several scores for each label, with the classes on the last axis."""
         if self.one_hot and raw.shape == labels.shape:
             return raw
         axes = {1, raw.ndim - 1} if self.class_axis is None else {self.class_axis % raw.ndim}
@@ -93,11 +58,26 @@ class Task:
         return np.moveaxis(raw, fitting[0], -1)
 
 
-def _like_probabilities(raw: Floats, model: Any, yes_or_no: bool) -> bool:
-    if not yes_or_no:
-        return bool(np.allclose(raw.sum(axis=-1), 1, atol=0.01))
-    # Early in training, logits often lie in a narrow band. A certified model is given no such benefit of the doubt.
-    return not is_binary(raw) and (getattr(model, "is_final", False) or float(np.ptp(raw)) > 0.75)
+def has_labels(pair: Any) -> bool:
+    return isinstance(pair, tuple) and len(pair) > 1
+
+
+def labels_of(data: Any) -> NDArray[Any]:
+    """The labels, a row of them for each row of the data. It has no columns if they are absent or form no array."""
+    if has_labels(pair := labelled(data)):
+        with suppress(InputError, TypeError, RuntimeError):  # A user's own loss may read anything.
+            if not (labels := as_matrix(pair[1])).dtype.names:
+                return labels
+    return np.zeros((row_count(data), 0))
+
+
+def as_matrix(values: Any) -> NDArray[Any]:
+    array = storable(values)
+    return array.reshape(len(array), -1)
+
+
+def fractional(values: NDArray[Any]) -> bool:
+    return values.dtype.kind == "f" and bool((values != np.round(values)).any())
 
 
 def is_binary(values: NDArray[Any]) -> bool:
@@ -137,25 +117,3 @@ def clusters(model: Any) -> bool:
     """Whether `predict` returns cluster numbers, which change from run to run."""
     last = last_step(model)
     return hasattr(last, "get_params") and any(comes_from(last, f"sklearn.{part}") for part in ("cluster", "mixture"))
-
-
-def unsupervised_loss(estimator: Any) -> Callable[[Any, Any], Floats] | None:
-    """The loss that an unfitted estimator of X alone is judged by, if it has one."""
-    if hasattr(estimator, "transform") and hasattr(estimator, "predict") and clusters(estimator):
-        return squared_distance_to_centre
-    if hasattr(estimator, "inverse_transform"):
-        return reconstruction_error
-    return negative_score if hasattr(estimator, "score_samples") else None
-
-
-def squared_distance_to_centre(model: Any, rows: Any) -> Floats:
-    return np.asarray(as_array(model.transform(rows)).min(axis=1) ** 2)
-
-
-def reconstruction_error(model: Any, rows: Any) -> Floats:
-    original = as_array(rows).astype(float)
-    return np.asarray(((as_array(model.inverse_transform(model.transform(rows))) - original) ** 2).sum(axis=1))
-
-
-def negative_score(model: Any, rows: Any) -> Floats:
-    return -as_array(model.score_samples(rows))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mitrain.designs.design import Limits, Record, Run
 from mitrain.designs.leave_out import LeaveOut
@@ -14,17 +15,17 @@ from mitrain.estimators.intervals import binomial_limits, mean_of
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModelRun(Record):
-    """`losses` and `scores` have a value for each training row, and then for each test row."""
+    """`losses` and `scores` have a value for each example, and `member` says whether the model trained on it."""
 
     score_quantity = "model_score_cmi"
     count, summary = 1, "one fitted model"
 
     losses: Floats
+    member: NDArray[np.bool_]
 
     def risks(self, *, limits: Limits | None, confidence: float, rows: Any = True, **_: bool) -> Risks:
         """Of the `rows` that a mask picks, or of all. The gap's interval combines the other two (Newcombe 1998)."""
-        member = np.arange(len(self.losses)) < self.n
-        train, test = (_mean(self.losses[side & rows], limits, confidence) for side in (member, ~member))
+        train, test = (_mean(self.losses[side & rows], limits, confidence) for side in (self.member, ~self.member))
         gap = test.value - train.value
         below = math.hypot(test.value - test.low, train.high - train.value)
         above = math.hypot(test.high - test.value, train.value - train.low)

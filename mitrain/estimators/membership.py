@@ -9,12 +9,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.optimize import brentq, minimize
+from scipy.optimize import brentq
 from scipy.special import bdtrc, expit, log_expit, logit, ndtr, ndtri, pdtrik, rel_entr
 
 from mitrain.estimate import Estimate, Floats
@@ -37,8 +36,6 @@ _BORROWED_RUNS = 6
 _MOST_NARROWER = 2
 # Replaces a count of zero, so that the mean gets an enormous variance and therefore no weight.
 _NONE = 1e-6
-# The prior standard deviation of each feature's weight in the attack on one model.
-_PRIOR_SPREAD = 0.2
 
 
 def normal_scores(scores: NDArray[Any]) -> Float32s:
@@ -146,6 +143,8 @@ _MOST_FOLDS, _FEWEST_FOLDS = 16, 3
 _ONE_ROUND_WORK = 2**15
 # An example's own law takes two runs that trained on it, beside the target and one that may have held it out.
 FEWEST_RUNS = 4
+# The standard errors by which another attack on one model must beat the usual one.
+_CLEARLY = 2
 
 
 @dataclass(frozen=True)
@@ -250,43 +249,47 @@ class Attack:
         return tally
 
 
-def attack_features(scores: NDArray[Any], masks: Bits, classes: Indices) -> Floats:
-    """Return (P, k) standardized features for an attack on one model. The first is an attack by itself.
+def attacks_on_one(scores: NDArray[Any], masks: Bits, classes: Indices) -> Floats:
+    """Return (k, P) attacks on one model, the usual one first, as normal scores. None of them sees a membership.
 
-    `scores` is (1 + R, P), high where a model is right: the attacked model's, then those of R references, which
-    trained on the rows in `masks`. `classes` numbers the rows' classes.
+    `scores` is (1 + R, P), like logits: the attacked model's, then those of R references, which trained on the
+    examples in `masks`. The probability of a label is set against its mean in the references, as in RMIA (Zarifzadeh
+    et al. 2024), or against its mean in the example's class. Enough references add an audit's likelihood ratio.
     """
-    ranked, tests = normal_scores(scores).astype(float), []
-    levels = [ranked[0], (np.bincount(classes, ranked[0]) / np.bincount(classes))[classes]]
-    if len(masks):
-        levels += [(ranked[1:] * side).sum(axis=0) / side.sum(axis=0).clip(1) for side in (masks, ~masks)]
-        tally = np.array([[(side * ranked[1:] ** k).sum(axis=0) for side in (~masks, masks)] for k in range(3)])
-        # The ratio of probabilities that RMIA uses (Zarifzadeh et al. 2024), and the likelihood ratio of an audit.
-        ratio = log_expit(scores[0], dtype=float) - np.log(expit(scores[1:], dtype=float).mean(axis=0) + GRID)
-        tests = [normal_scores(ratio[None])[0], Laws.fitted(tally).log_ratio(ranked[0], np.arange(len(classes)))]
-    features = np.column_stack([*tests, *levels, *(a * b for a, b in combinations_with_replacement(levels, 2))])
-    return np.asarray((features - features.mean(axis=0)) / (features.std(axis=0) + GRID))
+    from scipy.stats import rankdata
+
+    def ranked(*attacks: NDArray[Any]) -> Floats:
+        return np.asarray(ndtri(rankdata(attacks, axis=1) / (len(classes) + 1)))
+
+    own, chances = log_expit(scores[0], dtype=float), expit(scores, dtype=float)
+    in_class = own - np.log((np.bincount(classes, chances[0]) / np.bincount(classes))[classes] + GRID)
+    if not len(masks):
+        return ranked(scores[0], in_class)
+    usual, normal = own - np.log(chances[1:].mean(axis=0) + GRID), normal_scores(scores).astype(float)
+    if len(masks) >= FEWEST_RUNS:
+        tally = np.array([[(side * normal[1:] ** k).sum(axis=0) for side in (~masks, masks)] for k in range(3)])
+        usual = [1, 0.5] @ ranked(usual, Laws.fitted(tally).log_ratio(normal[0], np.arange(len(classes))))
+    return ranked(usual, normal[0] - normal[1:].mean(axis=0), scores[0], in_class)
 
 
-def learned_ratios(features: Floats, member: Bits, known: Bits) -> Float32s:
-    """Return log ratios for the rows that are not `known`, by a ridge logistic regression on those that are.
+def best_attack(attacks: Floats, member: Bits, known: Bits) -> Float32s:
+    """Attack the examples that are not `known` by the first attack, unless the known ones show a better one.
 
-    A fit to noise would hide a weak leak. So the first feature stands alone unless the Bayes factor, in Laplace's
-    approximation, favours the regression.
+    An attack's AUC is ½, plus the mean rank of the members, less that of the others, with ranks from 0 to 1.
     """
-    seen, sign = features[known] * _PRIOR_SPREAD, 2.0 * member[known] - 1
-    # Both sides weigh the same, so that the log odds are a log likelihood ratio.
-    weights = 2 * np.where(sign > 0, (sign < 0).mean(), (sign > 0).mean())
-    seen, start = np.c_[seen, np.ones(len(seen))], np.eye(features.shape[1] + 1)[0]
+    gains = ndtr(attacks) - ndtr(attacks[0])
+    inside, outside = gains[:, known & member], gains[:, known & ~member]
+    error = np.sqrt(inside.var(axis=1) / inside.shape[1] + outside.var(axis=1) / outside.shape[1])
+    best = np.argmax(inside.mean(axis=1) - outside.mean(axis=1) - _CLEARLY * error)
+    # The sign calls as many examples members as there are.
+    return np.asarray(attacks[best, ~known] + ndtri(member.mean()), np.float32)
 
-    def cost(fit: Floats) -> tuple[float, Floats]:
-        margins, moved = sign * (seen @ fit), fit - start
-        return moved @ moved / 2 - weights @ log_expit(margins), moved - (weights * sign * expit(-margins)) @ seen
 
-    best = minimize(cost, start, jac=True, method="L-BFGS-B")
-    complexity = np.linalg.slogdet(np.eye(len(start)) + seen.T * weights @ seen / 4)[1] / 2
-    fit = best.x if min(cost(start)[0], cost(0 * start)[0]) - best.fun > complexity else start
-    return np.asarray(features[~known] @ fit[:-1] * _PRIOR_SPREAD + fit[-1], np.float32)
+def beliefs(guesses: Float32s, member: Bits) -> Floats:
+    """Turn an attack's normal scores into chances of membership, from even odds, by linear discriminant analysis."""
+    inside, outside = guesses[member].astype(float), guesses[~member].astype(float)
+    slope = 2 * max(inside.mean() - outside.mean(), 0.01) / (inside.var() + outside.var() + 0.1)
+    return np.asarray(expit(slope * (guesses - (inside.mean() + outside.mean()) / 2)))
 
 
 def exposure(cells: MembershipTable, ratios: Float32s) -> Floats:

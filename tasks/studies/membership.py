@@ -31,7 +31,7 @@ import mitrain
 from mitrain.analysis.membership import measure_membership
 from mitrain.data.learner import Output
 from mitrain.data.losses import Loss, Scorer
-from mitrain.data.named_losses import CERTAIN
+from mitrain.data.predictions import CERTAIN
 from mitrain.data.sources import Table
 from mitrain.estimators.membership import Attack, MembershipTable
 from mitrain.findings import Findings

@@ -7,16 +7,19 @@ import pytest
 from scipy import sparse
 from scipy.special import expit
 from scipy.stats import binom, binomtest
+from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import Ridge
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.tree import DecisionTreeRegressor
 from typer.testing import CliRunner
 
 import mitrain
 from mitrain.analysis.membership import Attacked
+from mitrain.checks.shift import shift_p_value
 from mitrain.cli.app import app
-from mitrain.estimators.membership import MembershipTable, Roc
+from mitrain.data.sources import Table
+from mitrain.estimators.membership import MembershipTable, Roc, best_attack
 
 
 def drawn(seed, size=200):
@@ -99,6 +102,7 @@ def test_leakage_is_withheld_if_the_test_rows_differ_in_law(shifted):
         ((MODEL, TRAIN, TRAIN), {}, "test_rows_trained_on"),
         ((MODEL, TRAIN, drawn(1, 5)), {}, "model_needs_rows"),
         ((MODEL, TRAIN, (TEST[0][:, :2], TEST[1])), {}, "train_unlike_test"),
+        ((MODEL, TRAIN, TEST), {"groups": (range(200), range(199, 399))}, "model_groups_unfit"),
         ((MODEL.predict, TRAIN, TEST), {"budget": 2}, "references_need_learner"),
         ((None, TRAIN, TEST), {}, "columns_are_not_classes"),
     ],
@@ -181,9 +185,82 @@ def test_what_delta_reveals_is_not_taken_for_epsilon():
     assert overstated <= math.ceil(0.05 * 40)
 
 
+def repeated(rows, times=5):
+    return tuple(np.repeat(part, times, axis=0) for part in rows)
+
+
+def errors_of(report):
+    return {key: value for key, value in report.metrics().items() if key.startswith(("test", "gap", "risk_bound"))}
+
+
 @pytest.mark.parametrize("budget", [0, 2])
-def test_copies_among_the_test_rows_do_not_tighten_the_certificate(budget):
-    copied = tuple(np.repeat(part, 5, axis=0) for part in TEST)
-    report = mitrain.audit_model(MODEL, TRAIN, copied, budget=budget, n_jobs=1)
-    assert report.bounds["risk_bound"].high == mitrain.audit_model(MODEL, TRAIN, TEST).bounds["risk_bound"].high
-    assert "duplicate_rows" in report.doubts
+def test_copies_count_once_and_a_copy_of_a_training_row_is_no_test_row(budget):
+    train, test = repeated(TRAIN, 2), repeated([np.r_[a, b[:50]] for a, b in zip(TEST, TRAIN, strict=True)])
+    report = mitrain.audit_model(MODEL, train, test, budget=budget, n_jobs=1)
+    assert errors_of(report) == pytest.approx(errors_of(mitrain.audit_model(MODEL, TRAIN, TEST)))
+    assert "model_copies" in [warning.code for warning in report.warnings]
+    assert "duplicate_rows" in mitrain.audit_model(MODEL, train, test, groups=False).doubts
+
+
+def test_a_few_copies_count_once_beside_many_training_rows():
+    train, test = drawn(2, 5000), drawn(1, 20)
+    found, plain = (mitrain.audit_model(MODEL, train, rows) for rows in (repeated(test, 2), test))
+    assert errors_of(found) == pytest.approx(errors_of(plain))
+
+
+def test_saved_predictions_count_copies_once_but_not_ties_by_chance():
+    train, test = ((expit(X[:, 0]), y) for X, y in (TRAIN, TEST))
+    found, plain = (mitrain.audit_model(None, train, rows) for rows in (repeated(test), test))
+    assert errors_of(found) == pytest.approx(errors_of(plain))
+    rng = np.random.default_rng(0)
+    leaves = expit(rng.normal(size=300) * 6)
+    tied = [(chances, 1 * (rng.random(500) < chances)) for chances in rng.choice(leaves, (2, 500))]
+    assert mitrain.audit_model(None, *tied).runs.groups is None
+    with pytest.raises(mitrain.InputError) as refusal:
+        mitrain.audit_model(None, train, tuple(np.r_[a[:40], b] for a, b in zip(train, test, strict=True)))
+    assert refusal.value.args[0].code == "test_rows_trained_on"
+
+
+def test_a_group_is_one_example():
+    sites = np.arange(200) % 40
+    report = mitrain.audit_model(MODEL, TRAIN, TEST, groups=(sites + 40, sites), budget=2, n_jobs=1)
+    means = np.bincount(sites, MODEL.predict(TEST[0]) != TEST[1]) / 5
+    assert report.metrics()["risk_bound"] == pytest.approx(mitrain.bounds.hold_out(means.mean(), n=40, delta=0.05))
+    assert set(report.rows().query("member")["index"]) == set(range(40, 80))
+    assert report.by(np.arange(400) < 200)["examples"].tolist() == [40, 40]
+
+
+def test_scorers_have_scikit_learns_values():
+    saved = [(MODEL.predict_proba(X), y) for X, y in (TRAIN, TEST)]
+    for arguments in ((MODEL, TRAIN, TEST), (None, *saved)):
+        found = mitrain.audit_model(*arguments, scoring=["roc_auc", "f1"]).metrics()
+        assert found["test_roc_auc"] == pytest.approx(roc_auc_score(TEST[1], saved[1][0][:, 1]))
+        assert found["train_f1"] == pytest.approx(f1_score(TRAIN[1], MODEL.predict(TRAIN[0])))
+
+
+@pytest.mark.parametrize("container", [list, pd.DataFrame, HashingVectorizer().transform])
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_change_of_topic_in_free_text_is_a_shift(container, shifted):
+    rng = np.random.default_rng(0)
+    words = np.array(["".join(letters) for letters in rng.choice(list("abcdefghij"), (60, 5))])
+    topics = [words[:40], words[20:] if shifted else words[:40]]
+    texts = [" ".join([rng.choice(words), *rng.choice(topic, 6)]) for topic in topics for _ in range(100)]
+    assert (shift_p_value(Table(container(texts)), np.arange(200) < 100) < 0.01) == shifted
+
+
+def test_a_module_on_datasets_too_large_to_hold(monkeypatch):
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Linear(3, 1)
+    sets = [torch.utils.data.StackDataset(X, X[:, 0] + y) for X, y in (TRAIN, TEST, (TEST[0] + 1, TEST[1]))]
+    held = mitrain.audit_model(module, *sets[:2]).metrics()
+    monkeypatch.setattr("mitrain.data.datasets.free", lambda: 0)
+    assert mitrain.audit_model(module, *sets[:2]).metrics()["test"] == pytest.approx(held["test"])
+    assert mitrain.audit_model(module, sets[0], sets[2]).unmeasured["model_score_cmi"].code == "shifted_rows"
+
+
+def test_the_choice_of_an_attack_sees_only_the_known_memberships():
+    rng = np.random.default_rng(0)
+    member, known = np.arange(400) % 2 == 0, np.arange(400) < 200
+    attacks = rng.normal(size=(3, 400)) + member * np.array([0 * known, known, 3 * ~known])
+    assert np.allclose(best_attack(attacks, member, known), attacks[1, ~known])
+    assert np.allclose(best_attack(attacks[::2], member, known), attacks[0, ~known])

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import mitrain
-from mitrain.data.named_losses import ClassScores
+from mitrain.data.predictions import ClassScores
 from mitrain.errors import InputError
 
 RNG = np.random.default_rng(0)
