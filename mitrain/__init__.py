@@ -14,45 +14,20 @@ from mitrain.runs.runs import Runs
 from mitrain.version import __version__
 
 if TYPE_CHECKING:
-    from mitrain.analysis.auditing import analyze, audit, load
-    from mitrain.analysis.comparing import compare, sweep
-    from mitrain.analysis.erm_auditing import audit_erm
-    from mitrain.analysis.model_auditing import audit_model
-    from mitrain.analysis.quantity import Quantity
-    from mitrain.catalog.theorem import Theorem
-    from mitrain.learners.loop import NoisyGradient
-    from mitrain.report import Report
-    from mitrain.rerunning import rerun
-    from mitrain.runs.plans import plan
-    from mitrain.sweep_result import Sweep
-
-__all__ = [
-    "Bound",
-    "Estimate",
-    "InputError",
-    "Loss",
-    "MitrainError",
-    "NoisyGradient",
-    "Notice",
-    "Quantity",
-    "Report",
-    "RunError",
-    "Runs",
-    "StoreError",
-    "Sweep",
-    "Theorem",
-    "Trained",
-    "__version__",
-    "analyze",
-    "audit",
-    "audit_erm",
-    "audit_model",
-    "compare",
-    "load",
-    "plan",
-    "rerun",
-    "sweep",
-]
+    from mitrain.analysis.auditing import analyze as analyze
+    from mitrain.analysis.auditing import audit as audit
+    from mitrain.analysis.auditing import load as load
+    from mitrain.analysis.comparing import compare as compare
+    from mitrain.analysis.comparing import sweep as sweep
+    from mitrain.analysis.erm_auditing import audit_erm as audit_erm
+    from mitrain.analysis.model_auditing import audit_model as audit_model
+    from mitrain.analysis.quantity import Quantity as Quantity
+    from mitrain.catalog.theorem import Theorem as Theorem
+    from mitrain.learners.loop import NoisyGradient as NoisyGradient
+    from mitrain.report import Report as Report
+    from mitrain.rerunning import rerun as rerun
+    from mitrain.runs.plans import plan as plan
+    from mitrain.sweep_result import Sweep as Sweep
 
 # Every worker process imports this package and needs none of these, so they load on first use.
 _ON_FIRST_USE = {
@@ -71,6 +46,9 @@ _ON_FIRST_USE = {
     "rerun": "mitrain.rerunning",
     "sweep": "mitrain.analysis.comparing",
 }
+__all__ = ["Bound", "Estimate", "Loss", "Notice", "Runs", "Trained", "__version__"]
+__all__ += ["InputError", "MitrainError", "RunError", "StoreError"]
+__all__ += _ON_FIRST_USE
 _SUBPACKAGES = ("bounds", "certify", "designs", "estimators", "figures", "learners", "margins")
 
 

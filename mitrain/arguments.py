@@ -2,6 +2,8 @@
 
 import math
 import reprlib
+from collections.abc import Callable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -48,34 +50,22 @@ def check_confidence(confidence: float) -> None:
         raise InputError(Notice("bad_confidence", value=repr(confidence)))
 
 
-def nonnegative(**values: float) -> None:
-    """Infinity passes: infinite information gives an infinite bound."""
-    for name, value in values.items():
-        if not value >= 0:
-            raise InputError(f"{name} is {value}, but it must be at least 0.")
-
-
-def positive(**values: float) -> None:
-    for name, value in values.items():
-        if not 0 < value < math.inf:
-            raise InputError(f"{name} is {value}, but it must be finite and above 0.")
-
-
 def count(**values: float) -> None:
     """In a formula a count may be written as a float, such as 1e6."""
     for name, value in values.items():
         whole(name, int(value) if abs(value) < math.inf and value == int(value) else value)
 
 
-def unit_interval(**values: float) -> None:
+def _check(holds: Callable[[float], bool], rule: str, /, **values: float) -> None:
     for name, value in values.items():
-        if not 0 <= value <= 1:
-            raise InputError(f"{name} is {value}, but it must lie in [0, 1]. Rescale a loss with another range first.")
+        if not holds(value):
+            raise InputError(Notice("out_of_domain", name=name, value=value, rule=rule))
 
 
-def failure_probability(**values: float) -> None:
-    for name, value in values.items():
-        if not 0 < value < 1:
-            raise InputError(
-                f"{name} is {value}, but a failure probability lies strictly between 0 and 1, such as 0.05."
-            )
+# Infinity is nonnegative: infinite information gives an infinite bound.
+nonnegative = partial(_check, lambda x: x >= 0, "it must be at least 0")
+positive = partial(_check, lambda x: 0 < x < math.inf, "it must be finite and above 0")
+unit_interval = partial(_check, lambda x: 0 <= x <= 1, "it must lie in [0, 1]. Rescale a loss with another range first")
+failure_probability = partial(
+    _check, lambda x: 0 < x < 1, "a failure probability lies strictly between 0 and 1, such as 0.05"
+)

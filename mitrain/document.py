@@ -8,24 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 from numbers import Integral, Real
-from typing import Protocol
 
-from mitrain.estimate import Interval
+from mitrain.estimate import Bound, Estimate, Interval
+from mitrain.notices import Notice
 
 MISSING = "–"
-
-
-class Measured(Protocol):
-    """A number with an interval: an `Estimate`, a `Bound` or an `Interval`."""
-
-    @property
-    def value(self) -> float: ...
-    @property
-    def low(self) -> float: ...
-    @property
-    def high(self) -> float: ...
-
-
+# A number with an interval.
+Measured = Estimate | Bound | Interval
 Cell = str | int | float | Measured | None
 
 
@@ -128,7 +117,7 @@ class Document:
     notes. The `verdict` repeats the facts as sentences, and with it the `conclusion` is left to the details.
     `terms` gives the meaning of each symbol that it may use; those that it does use are explained.
     `settings` is what reproduces the result. `row_tables` gives the tables that name single rows or groups, which
-    no output holds unless it was asked to.
+    no output holds unless it was asked to. `more` tells a terminal's reader how to get past the summary.
     """
 
     title: str
@@ -144,16 +133,17 @@ class Document:
     theorems: Sequence[Statement] = ()
     settings: Sequence[tuple[str, Cell]] = ()
     row_tables: Callable[[], Sequence[Table]] = tuple
+    more: str = field(default_factory=lambda: Notice("more_details"))
 
 
 def is_numeric(cell: object) -> bool:
-    return hasattr(cell, "high") or (isinstance(cell, Real) and not isinstance(cell, bool))
+    return isinstance(cell, Measured | Real) and not isinstance(cell, bool)
 
 
 def as_interval(number: float | Measured) -> Interval:
-    if isinstance(number, Real | float | int):
-        return Interval(float(number), float(number), float(number))
-    return Interval(number.value, number.low, number.high)
+    if isinstance(number, Measured):
+        return Interval(number.value, number.low, number.high)
+    return Interval(float(number), float(number), float(number))
 
 
 def number_text(number: float) -> str:
@@ -214,13 +204,11 @@ short_text = Notation().number
 
 def cell_parts(cell: Cell) -> tuple[str, str]:
     """A cell's text and, where it has one, its interval's."""
-    if cell is None:
-        return MISSING, ""
-    if isinstance(cell, str) or not is_numeric(cell):
-        return printable(str(cell)), ""
-    if isinstance(cell, Real | float | int):
-        return number_text(cell), ""
-    return Notation().parts(cell)
+    if isinstance(cell, Measured):
+        return Notation().parts(cell)
+    if cell is None or isinstance(cell, str) or not is_numeric(cell):
+        return MISSING if cell is None else printable(str(cell)), ""
+    return number_text(cell), ""
 
 
 def cell_text(cell: Cell) -> str:

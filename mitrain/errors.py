@@ -8,6 +8,11 @@ from types import ModuleType
 class MitrainError(Exception):
     """Base class of every refusal."""
 
+    @property
+    def code(self) -> str | None:
+        """The stable code of the message, if it is a `Notice`."""
+        return getattr(self.args[0], "code", None) if self.args else None
+
 
 class InputError(MitrainError, ValueError):
     """An argument, array or file cannot be used as given."""

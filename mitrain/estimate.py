@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from mitrain.notices import Notice
 
 Kind = Literal["exact", "estimate", "upper", "lower", "infinite"]
+Target = Literal["expected_gap", "expected_risk", "model_risk"]
+Status = Literal["ok", "vacuous", "unavailable"]
 Floats = NDArray[np.float64]
 
 
@@ -72,14 +74,7 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: what is infinite is null."""
-        return {
-            "value": finite_or_none(self.value),
-            "low": finite_or_none(self.low),
-            "high": finite_or_none(self.high),
-            "kind": self.kind,
-            "method": self.method,
-            "warnings": list(self.warnings),
-        }
+        return _ends(self) | {"kind": self.kind, "method": self.method, "warnings": list(self.warnings)}
 
 
 @dataclass(frozen=True)
@@ -105,8 +100,8 @@ def finite_or_none(number: float | None) -> float | None:
     return float(number) if number is not None and math.isfinite(number) else None
 
 
-Target = Literal["expected_gap", "expected_risk", "model_risk"]
-Status = Literal["ok", "vacuous", "unavailable"]
+def _ends(number: Estimate | Bound) -> dict[str, Any]:
+    return {end: finite_or_none(getattr(number, end)) for end in Interval._fields}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +159,5 @@ class Bound:
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: what is infinite or missing is null."""
-        ends = {end: finite_or_none(getattr(self, end)) for end in Interval._fields}
         lists = {name: list(getattr(self, name)) for name in ("uses", "assumes", "caveats")}
-        return vars(self) | ends | lists | {"reason_code": self.reason.code if self.reason else None}
+        return vars(self) | _ends(self) | lists | {"reason_code": self.reason.code if self.reason else None}

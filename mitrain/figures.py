@@ -16,9 +16,8 @@ from mitrain.errors import InputError
 from mitrain.estimate import Bound
 from mitrain.notices import Notice
 from mitrain.render import audit_charts
-from mitrain.render.paper import PaperExport, picked_bounds
 from mitrain.render.result import Result
-from mitrain.report import Report
+from mitrain.report import Detailed, Report
 from mitrain.sweep_result import Sweep
 
 if TYPE_CHECKING:
@@ -32,71 +31,60 @@ _COLUMN = 3.25  # inches
 
 def bounds(report: Report, *, bounds: Keys = None, ax: Axes | None = None) -> Axes:
     """An audit's bounds, each beside the measured gap or risk of its own design."""
-    return _draw(audit_charts.bounds_chart(_audit(report), _picked(report, bounds)), ax, "The audit ran no design.")
+    return _draw(audit_charts.bounds_chart(_narrowed(report, bounds)), ax, "The audit ran no design.")
 
 
 def ladder(report: Report, *, bounds: Keys = None, ax: Axes | None = None) -> Axes:
     """An audit's information per example, from I(W;S)/n down to ld-MI, which shows where tightness is lost."""
-    return _draw(audit_charts.ladder_chart(_used_by(report, bounds)), ax, Notice("figure_needs_information"))
+    return _draw(audit_charts.ladder_chart(_narrowed(report, bounds)), ax, Notice("figure_needs_information"))
 
 
 def per_example(report: Report, *, bounds: Keys = None, ax: Axes | None = None) -> Axes:
     """The distribution of an audit's information over examples."""
-    return _draw(audit_charts.per_example_chart(_used_by(report, bounds)), ax, Notice("figure_needs_examples"))
+    return _draw(audit_charts.per_example_chart(_narrowed(report, bounds)), ax, Notice("figure_needs_examples"))
 
 
 def checkpoints(report: Report, *, bounds: Keys = None, ax: Axes | None = None) -> Axes:
     """An audit's measured gap and tightest bounds against the training step or epoch."""
-    missing = "The audit has fewer than two checkpoints. Let the learner yield (step, hypothesis) pairs."
-    found = audit_charts.checkpoints_chart(_audit(report))
-    return _draw(found and _along(found, report.checkpoints, _picked(report, bounds)), ax, missing)
+    picked, found = _picked(report, bounds), audit_charts.checkpoints_chart(report)
+    return _draw(found and _along(found, report.checkpoints, picked), ax, Notice("figure_needs_checkpoints"))
 
 
 def sweep(result: Sweep, *, bounds: Keys = None, ax: Axes | None = None) -> Axes:
     """The measured gap and the bounds against the setting that `mitrain.sweep` varied."""
-    if not isinstance(result, Sweep):
-        raise InputError(f"This figure needs the result of mitrain.sweep, but got a {type(result).__name__}.")
-    return _draw(_along(result._gap_chart(), result.reports, _picked(result, bounds)), ax, "")
+    picked = _picked(result, bounds, Sweep, "mitrain.sweep")
+    return _draw(_along(result._gap_chart(), result.reports, picked), ax, "")
 
 
 def chart(result: Result, title: str | None = None, *, bounds: Keys = None, ax: Axes | None = None) -> Axes:
     """Any chart of any result, by words from its title in the HTML report. By default, the first."""
-    if not isinstance(result, Result):
-        raise InputError(f"A {type(result).__name__} has no charts. Pass a report, a sweep or a certificate.")
+    picked = {bound.title for bound in _picked(result, bounds, Result, "a function of mitrain").values()}
     charts = result._document().charts
     found = next((found for found in charts if (title or "").lower() in found.title.lower()), None)
-    if picked := {bound.title for bound in _picked(result, bounds).values()}:
-        if isinstance(found, Marks):
-            found = replace(
-                found, marks=[m for m in found.marks if m.label in picked or not isinstance(m.number, Bound)]
-            )
-        elif isinstance(found, Curves):
-            found = replace(found, curves=[curve for curve in found.curves if curve.label in picked or curve.baseline])
+    if picked and isinstance(found, Marks):
+        found = replace(found, marks=[m for m in found.marks if m.label in picked or not isinstance(m.number, Bound)])
+    if picked and isinstance(found, Curves):
+        found = replace(found, curves=[curve for curve in found.curves if curve.label in picked or curve.baseline])
     titles = ", ".join(repr(other.title) for other in charts) or "none"
-    return _draw(found, ax, f"No chart matches {title!r}. This {type(result).__name__} has: {titles}.")
+    return _draw(found, ax, Notice("no_such_chart", title=title, kind=type(result).__name__, titles=titles))
 
 
-def _audit(report: Report) -> Report:
-    if not isinstance(report, Report):
-        raise InputError(
-            f"This figure needs the report of mitrain.audit, but got a {type(report).__name__}. For another result, "
-            "use mitrain.figures.chart."
-        )
-    return report
-
-
-def _picked(result: Result, keys: Keys) -> dict[str, Bound]:
-    if keys is None:
-        return {}
-    if not isinstance(result, PaperExport) or not (picked := picked_bounds(result._study(), keys)):
+def _picked(result: Result, keys: Keys, kind: type = Report, maker: str = "mitrain.audit") -> dict[str, Bound]:
+    """Check the kind of the result, and return its bounds of these keys."""
+    if not isinstance(result, kind):
+        raise InputError(Notice("figure_of_other", maker=maker, kind=type(result).__name__))
+    picked = result._study().picked(keys) if keys is not None and isinstance(result, Detailed) else {}
+    if keys is not None and not picked:
         raise InputError(Notice("nothing_picked"))
     return picked
 
 
-def _used_by(report: Report, keys: Keys) -> Report:
-    """Return the report with only the information that these bounds use."""
-    used = {name for bound in _picked(_audit(report), keys).values() for name in bound.uses}
-    return replace(report, information={k: x for k, x in report.information.items() if keys is None or k in used})
+def _narrowed(report: Report, keys: Keys) -> Report:
+    """Return the report with only these bounds, and the information that they use."""
+    if not (picked := _picked(report, keys)):
+        return report
+    used = {name for bound in picked.values() for name in bound.uses}
+    return replace(report, bounds=picked, information={k: x for k, x in report.information.items() if k in used})
 
 
 def _along(found: Curves, reports: Sequence[Report], picked: dict[str, Bound]) -> Curves:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,10 +16,11 @@ from mitrain.notices import Notice, grouped
 from mitrain.render import summary
 from mitrain.render.audit_charts import checkpoint_unit
 from mitrain.render.audit_document import audit_document
-from mitrain.render.exports import spreadsheet_text
-from mitrain.render.paper import PaperExport, Study, study_of
+from mitrain.render.exports import spreadsheet
+from mitrain.render.paper import Study, study_of, write_paper
 from mitrain.render.report_data import ReportData
-from mitrain.render.result import write_whole
+from mitrain.render.result import Result, write_whole
+from mitrain.render.terminal import plain_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,12 +31,24 @@ _MOST_ROWS = 8
 COLUMNS = ("quantity", "name", "design", "on", "value", "low", "high", "status", "title", "design_n", "step", "epoch")
 
 
-class Detailed(PaperExport):
+class Detailed(Result):
+    """A result with bounds to choose from, and more tables than it prints."""
+
+    @abstractmethod
+    def _study(self) -> Study: ...
+
     def details(self) -> str:
         """Every table and note, where printing gives only a summary."""
-        from mitrain.render.terminal import plain_text
-
         return plain_text(replace(self._document(), summary=()))
+
+    def save_paper(self, path: str | os.PathLike[str], bounds: Iterable[str] | None = None) -> Path:
+        """Write a LaTeX table for one column of a two-column page, and add its sources to mitrain.bib beside it.
+
+        Args:
+            path: A name that ends in .tex. The table's label is `tab:` and that name without its suffix.
+            bounds: Keys of the bounds to show, in their order. By default the headline and the few that differ.
+        """
+        return write_paper(self._study(), path, bounds)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -76,12 +90,10 @@ class Report(ReportData, Detailed):
         `train`, `test` and `gap` are those of the verdict, and `bound` is the headline. Information and bounds go by
         their keys, and each design's own n and risks by names such as `resample.gap`.
         """
-        flat: dict[str, float] = {}
+        flat = {}
         for name, found in self._metrics().items():
-            value, low, high = as_interval(found)
-            flat |= (
-                {name: value} if isinstance(found, float) else {name: value, f"{name}_low": low, f"{name}_high": high}
-            )
+            ends = [found] if isinstance(found, float) else as_interval(found)
+            flat |= dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=False))
         return {name: float(value) for name, value in flat.items() if math.isfinite(value)}
 
     def to_frame(self) -> pd.DataFrame:
@@ -106,8 +118,7 @@ class Report(ReportData, Detailed):
 
     def save_rows(self, path: str | os.PathLike[str]) -> Path:
         """Write `rows()` as CSV, in which no name or label can act as a spreadsheet formula."""
-        guarded = self.rows().map(lambda cell: spreadsheet_text(cell) if isinstance(cell, str) else cell)
-        return write_whole(Path(path).expanduser(), guarded.to_csv(index=False))
+        return write_whole(Path(path).expanduser(), spreadsheet(self.rows()))
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON. Keys are only ever added; what is infinite or missing is null."""
@@ -131,10 +142,10 @@ class Report(ReportData, Detailed):
     def _metrics(self) -> dict[str, float | Measured]:
         """Return the metrics by name, omitting lower estimates, and all bounds if the runs contradict one."""
         found: dict[str, float | Measured] = {"n": float(self.runs.setup.n), **vars(self.risks)}
-        found |= (
-            {} if self.runs.setup.baseline is None else {"constant_predictor_risk": float(self.runs.setup.baseline)}
-        )
-        found |= {} if self.headline is None else {"bound": self.bounds[self.headline]}
+        if self.runs.setup.baseline is not None:
+            found["constant_predictor_risk"] = float(self.runs.setup.baseline)
+        if self.headline:
+            found["bound"] = self.bounds[self.headline]
         found |= self._scores()
         found |= {f"{name}.n": float(record.n) for name, record in self.runs.designs.items()}
         found |= {f"{name}.{part}": x for name, risks in self.designs.items() for part, x in vars(risks).items()}
@@ -186,11 +197,8 @@ class Report(ReportData, Detailed):
             },
             "constant_predictor_risk": setup.baseline,
             "deterministic": runs.deterministic,
-            "n_supersamples": 0,
-            "n_masks": 0,
+            **dict.fromkeys(("n_supersamples", "n_masks", "n_resamples", "n_leave_outs"), 0),
             "all_masks": False,
-            "n_resamples": 0,
-            "n_leave_outs": 0,
             **{name: size for record in runs.designs.values() for name, size in record.sizes().items()},
             "confidence": self.confidence,
             "estimator": self.estimator,
@@ -232,11 +240,8 @@ def remarks(reports: Mapping[str, Report], kind: Literal["warnings", "notes"], o
 
 def row_tables_of(reports: Mapping[str, Report]) -> list[Table]:
     """The tables that name each report's rows, titled with the report's name."""
-    return [
-        replace(table, title=f"{table.title}: {name}")
-        for name, report in reports.items()
-        for table in report._document().row_tables()
-    ]
+    own = {name: report._document().row_tables() for name, report in reports.items()}
+    return [replace(table, title=f"{table.title}: {name}") for name in own for table in own[name]]
 
 
 def criterion(reports: Mapping[str, Report]) -> tuple[str, int, dict[str, Estimate]]:
@@ -274,7 +279,7 @@ def best_few(reports: Mapping[str, Report], heading: str, labels: Iterable[str],
             f"{summary.leakage(report)}: {summary.PLAIN.value(as_interval(auc))}" if auc else MISSING,
         ]
     tested = f"Test {measure}" if measure != TEST_LOSS else summary.loss_name(first)
-    columns = [heading, tested, "Overfitting" + gaps.unit.replace(" ", ", "), "Leakage, AUC"]
+    columns = [heading, tested, "Overfitting" + summary.in_unit(gaps), "Leakage (AUC)"]
     notes = summary.footnotes(first, "a tenth of the test loss" if first.runs.setup.baseline is None else "")
     spare = summary.MOST_WORDS - summary.words(opening, "The best few of all", columns, notes) - 1
     best = ranked(reports)[: min(max(spare // max(map(summary.words, rows.values())), 2), _MOST_ROWS)]

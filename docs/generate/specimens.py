@@ -40,7 +40,8 @@ def _module() -> torch.nn.Module:
 def _audits(file: str) -> dict[str, list[Any]]:
     plain = mitrain.audit(RidgeClassifier(), DATA, n_supersamples=2, n_masks=10, n_resamples=40, n_jobs=1)
     private = TorchSGD(_module, steps=2, lr=0.1, clip=1, step_noise=0.1, checkpoints=[1, 2])
-    sliced = _printed("audit", file, "--target=label", "--model=naive-bayes", "--n=0.9", "--budget=4", "--by=label")
+    table = file, "--target=label", "--model=naive-bayes", "--budget=4", "--fail-above=gap=1"
+    sliced = _printed("audit", *table, "--n=0.9", "--by=label")
     calculated = _printed("bound", "hold-out", "--error=0.1", "--n=100")
     return {
         "Estimate": [plain.risks.gap],

@@ -11,10 +11,10 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from mitrain.cli.calculator import bound
-from mitrain.cli.commands import audit_model, explore, plan, report, run, vc
+from mitrain.cli.commands import explore, plan, report, run, vc
 from mitrain.cli.demo import demo
 from mitrain.cli.output import NO_PYTHON, interface, refuse_overwriting
-from mitrain.cli.table_commands import audit, compare, mi
+from mitrain.cli.table_commands import audit, audit_model, compare, mi
 from mitrain.document import printable
 from mitrain.errors import MitrainError
 from mitrain.notices import Interface, message_of
@@ -54,6 +54,8 @@ def _command(function: Callable[..., None]) -> Callable[..., None]:
 
     def command(**arguments: Any) -> None:
         refuse_overwriting(arguments)
+        if context := arguments.get("context"):
+            context.obj = dict(arguments)
         interface.set(Interface(NO_PYTHON, {*_SIZE_FLAGS, *(name.replace("_", "-") for name in arguments)}))
         made = {name: kind(**{f.name: arguments.pop(f.name) for f in fields(kind)}) for name, kind in groups.items()}
         try:

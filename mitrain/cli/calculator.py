@@ -3,15 +3,18 @@
 import inspect
 import json
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
 import typer
 
+from mitrain.arguments import check_size
 from mitrain.catalog import SECTIONS
 from mitrain.catalog.theorem import Entry, Subject
 from mitrain.errors import InputError
 from mitrain.estimate import finite_or_none
+from mitrain.notices import Notice
 
 LARGEST_N = 10**15
 DEFAULT_DELTA = 0.05
@@ -48,15 +51,9 @@ def least_n(bound_at: Callable[[int], float], target: float) -> int:
     low, high = 0, 1
     while not reaches(high):
         if high == LARGEST_N:
-            raise InputError(
-                f"No n up to {LARGEST_N:.0e} brings this bound down to {target:g}: there it is still {limit:.6g}. "
-                "Raise --target, or change the other options."
-            )
+            raise InputError(Notice("target_out_of_reach", most=LARGEST_N, target=target, limit=limit))
         low, high = high, min(2 * high, LARGEST_N)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if reaches(middle) else (middle, high)
-    return high
+    return bisect_left(range(high), True, low + 1, key=reaches)
 
 
 def calculate(entry: Entry, subject: Subject, arguments: dict[str, Any], target: float | None) -> dict[str, Any]:
@@ -67,7 +64,7 @@ def calculate(entry: Entry, subject: Subject, arguments: dict[str, Any], target:
         try:
             return entry.function(**arguments | callables | changes)
         except OverflowError as error:
-            raise InputError("These numbers overflow a float. Check their units and exponents.") from error
+            raise InputError(Notice("overflow")) from error
 
     if target is not None:
         arguments = arguments | {"n": least_n(lambda n: evaluate(n=n), target)}
@@ -91,7 +88,7 @@ def _flag(name: str) -> str:
 
 def _polynomial(coefficients: list[float]) -> Callable[[float], float]:
     if not all(0 <= coefficient < math.inf for coefficient in coefficients):
-        raise InputError(f"--psi is {coefficients}, but for ψ to be convex its coefficients must be at least 0.")
+        raise InputError(Notice("psi_not_convex", coefficients=str(coefficients)))
     return lambda rate: sum(coefficient * rate**power for power, coefficient in enumerate(coefficients, 2))
 
 
@@ -101,8 +98,8 @@ def _parse(name: str, text: str, kind: str) -> Any:
             return [float(part) for part in text.split(",")]
         number = float(text)
     except ValueError:
-        expected = "one number, such as 0.05, 10000 or 1e4" if kind in METAVARS else "numbers with commas between them"
-        raise InputError(f"{_flag(name)} is {text!r}, but it must be {expected}.") from None
+        code = "not_one_number" if kind in METAVARS else "not_numbers"
+        raise InputError(Notice(code, flag=_flag(name), text=text)) from None
     return int(number) if kind == "int" and number.is_integer() else number
 
 
@@ -129,39 +126,31 @@ def _command(entry: Entry, subject: Subject) -> Callable[..., None]:
 
     def command(*, as_json: bool, target: float | None = None, **texts: str | None) -> None:
         if solvable and (texts["n"] is None) == (target is None):
-            raise InputError("Give either --n, to get the bound, or --target, to get the n that reaches it.")
-        if target is not None and not 0 < target < math.inf:
-            raise InputError(f"--target is {target}, but it must be a finite number above 0.")
+            raise InputError(Notice("n_or_target"))
+        if target is not None:
+            check_size("--target", target)
         arguments = {name: _parse(name, text, kinds[name]) for name, text in texts.items() if text is not None}
         result = calculate(entry, subject, arguments, target)
         typer.echo(json.dumps(result, indent=2, allow_nan=False) if as_json else _sentences(result, subject))
 
-    options: dict[str, tuple[Any, Any]] = {}
+    options = {}
     for name, parameter in parameters.items():
         fallback = DEFAULT_DELTA if name == "delta" else None if name == "n" and solvable else ...
         default = fallback if parameter.default is parameter.empty else parameter.default
         text = default if default in (None, ...) else str(default).strip("()")
-        metavar = METAVARS.get(kinds[name], "A,B,…")
         meaning = f"{entry.information}, in nats." if name == "information" else HELP.get(name)
-        options[name] = str, typer.Option(text, _flag(name), metavar=metavar, help=meaning)
+        options[name] = typer.Option(text, _flag(name), metavar=METAVARS.get(kinds[name], "A,B,…"), help=meaning)
     if solvable:
-        options["target"] = float, typer.Option(None, metavar="NUMBER", help="Find the n that reaches this bound.")
-    options["as_json"] = bool, typer.Option(False, "--json", help="Print JSON.")
-    command.__annotations__ = {name: kind for name, (kind, _) in options.items()}
-    command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
-            for name, (kind, option) in options.items()
-        ]
-    )
+        options["target"] = typer.Option(None, metavar="NUMBER", help="Find the n that reaches this bound.")
+    options["as_json"] = typer.Option(False, "--json", help="Print JSON.")
+    command.__annotations__ = dict.fromkeys(options, str) | {"target": float, "as_json": bool}
+    signature = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x) for name, x in options.items()]
+    command.__signature__ = inspect.Signature(signature)  # type: ignore[attr-defined]
     return command
 
 
-bound = typer.Typer(
-    help="Evaluate a theorem, or find the n at which it reaches a target.",
-    no_args_is_help=True,
-    add_completion=False,
-)
+_ABOUT = "Evaluate a theorem, or find the n at which it reaches a target."
+bound = typer.Typer(help=_ABOUT, no_args_is_help=True, add_completion=False)
 for _section, _entries in SECTIONS.items():
     for _entry in _entries:
         if _entry.subject is not None:

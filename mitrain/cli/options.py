@@ -18,7 +18,7 @@ import typer
 from mitrain.analysis.applying import checked_theorems
 from mitrain.catalog import ENTRIES, QUANTITIES
 from mitrain.catalog.theorem import Theorem
-from mitrain.cli.output import Gate, Reworded
+from mitrain.cli.output import Gate, Reworded, command_line
 from mitrain.comparison import Comparison
 from mitrain.data.losses import Loss
 from mitrain.designs.layout import DESIGNS
@@ -73,83 +73,81 @@ def gates(reports: Mapping[str, Report], limits: Sequence[str] | None, side: str
         yield Gate(label or None, name, side, limit, finite_or_none(worst), code == "gate_passed", reason)
 
 
-Seed = Annotated[int | None, typer.Option(help="Fixes every run. Default: 0.")]
-Confidence = Annotated[float | None, typer.Option(help="The level of every interval. Default: 0.95.")]
-Jobs = Annotated[int | None, typer.Option(help="Worker processes; -1 for all cores. Default: all, if worth starting.")]
-Store = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep runs here as they finish, and resume from it.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the report.")]
+def option(meaning: str, metavar: str | None = None, *flags: str, **more: Any) -> Any:
+    return typer.Option(*flags, help=meaning, metavar=metavar, **more)
+
+
+Seed = Annotated[int | None, option("Fixes every run. Default: 0.")]
+Confidence = Annotated[float | None, option("The level of every interval. Default: 0.95.")]
+Jobs = Annotated[int | None, option("Worker processes; -1 for all cores. Default: all, if worth starting.")]
+Store = Annotated[Path | None, option("Keep runs here as they finish, and resume from it.", "DIR")]
+Json = Annotated[bool, option("Print JSON in place of the report.", None, "--json")]
+Names = list[str] | None
+_N = "Examples in each training set, or their share. Default: 0.9, beside smaller designs that measure information; "
+_N += "with --supersamples or --masks, half the rows, up to 1,000."
+_GATE = f"Exit with {EXIT_STATUS} if its interval passes the limit, it is unavailable, or a warning doubts it."
+_of_file = partial(option, rich_help_panel="How the file is written")
+
+
+@dataclass(kw_only=True)
+class FileFormat:
+    """A command takes a group of options by having a parameter of its class."""
+
+    sep: Annotated[str | None, _of_file("The separator, if not a comma, semicolon, tab or bar.")] = None
+    header: Annotated[int | None, _of_file("The header's row; 0 for none, to number the columns.", "ROW", min=0)] = None
+    decimal: Annotated[str | None, _of_file("The decimal mark: . or ,")] = None
+    thousands: Annotated[str | None, _of_file("The mark between thousands.")] = None
+    encoding: Annotated[str | None, _of_file("The text encoding, if not UTF-8.")] = None
+    sheet: Annotated[str | None, _of_file("The sheet of an .xlsx file.")] = None
+    missing: Annotated[Names, _of_file("A value that means missing. Repeatable.")] = None
+    text: Annotated[Names, _of_file("Read a column as categories. Repeatable.", "COLUMN")] = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ",") or (self.thousands and self.thousands == self.decimal):
+            raise InputError("--decimal must be '.' or ',', and --thousands must differ from it.")
+
+
+@dataclass(kw_only=True)
+class Roles:
+    target: Annotated[str, option("The column to predict.", "COLUMN")]
+    task: Annotated[str | None, option("Default: by the target.", "classification|regression")] = None
+    groups: Annotated[str | None, option("Rows with one value here stay together.", "COLUMN")] = None
+    ungrouped: Annotated[bool, option("Do not group copies, or rows with one --id.", None, "--ungrouped")] = False
+    drop: Annotated[Names, option("Leave a column out. Repeatable.", "COLUMN")] = None
+    ids: Annotated[str | None, option("Names rows in outputs, and groups them if it repeats.", "COLUMN", "--id")] = None
 
 
 @dataclass(kw_only=True)
 class Sizes:
-    """A command takes a group of options by having a parameter of its class."""
-
-    n: Annotated[
-        float | None,
-        typer.Option(
-            "--n",
-            metavar="COUNT|SHARE",
-            help="Examples in each training set, or their share. Default: 0.9, beside smaller designs that measure "
-            "information; with --supersamples or --masks, half the rows, up to 1,000.",
-        ),
-    ] = None
-    budget: Annotated[int | None, typer.Option(help="The most trainings to spend, checks included.")] = None
-    supersamples: Annotated[
-        int | None, typer.Option(help="Draws of 2n examples; 0 leaves that design out. Default: 5.")
-    ] = None
-    masks: Annotated[
-        str | None, typer.Option(metavar="INTEGER|all", help="Trainings on each supersample. Default: 30.")
-    ] = None
-    resamples: Annotated[int | None, typer.Option(help="Trainings on fresh samples; 0 leaves that design out.")] = None
+    n: Annotated[float | None, option(_N, "COUNT|SHARE", "--n")] = None
+    budget: Annotated[int | None, option("The most trainings to spend, checks included.")] = None
+    supersamples: Annotated[int | None, option("Draws of 2n examples; 0 leaves that design out. Default: 5.")] = None
+    masks: Annotated[str | None, option("Trainings on each supersample. Default: 30.", "INTEGER|all")] = None
+    resamples: Annotated[int | None, option("Trainings on fresh samples; 0 leaves that design out.")] = None
     seed: Seed = None
-
-    def keywords(self) -> dict[str, Any]:
-        counts = {"n_supersamples": self.supersamples, "n_masks": self.masks, "n_resamples": self.resamples}
-        return given(n=self.n, budget=self.budget, seed=self.seed, **counts)
 
 
 @dataclass(kw_only=True)
 class Analysis:
     confidence: Confidence = None
-    estimator: Annotated[str | None, typer.Option(metavar="corrected|plug-in", help="How masks are counted.")] = None
-    intervals: Annotated[
-        str | None, typer.Option(metavar="population|rerun", help="With rerun, the table counts as the population.")
-    ] = None
-    scorers: Annotated[
-        list[str] | None,
-        typer.Option("--scoring", metavar="NAME", help="A scorer of scikit-learn's, or mse, mae or rmse. Repeatable."),
-    ] = None
-
-    def keywords(self) -> dict[str, Any]:
-        scoring = self.scorers or None
-        return given(confidence=self.confidence, estimator=self.estimator, intervals=self.intervals, scoring=scoring)
+    estimator: Annotated[str | None, option("How masks are counted.", "corrected|plug-in")] = None
+    intervals: Annotated[str | None, option("With rerun, the table is the population.", "population|rerun")] = None
+    scoring: Annotated[Names, option("A scorer of scikit-learn's, or mse, mae or rmse. Repeatable.", "NAME")] = None
 
 
 @dataclass(kw_only=True)
 class Auditing(Analysis, Sizes):
-    smoothing: Annotated[bool | None, typer.Option(help="Also score weights with noise added. Default: on.")] = None
+    smoothing: Annotated[bool | None, option("Also score weights with noise added. Default: on.")] = None
     jobs: Jobs = None
     store: Store = None
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Train on the Dask cluster at this address.")
-    ] = None
-
-    def keywords(self) -> dict[str, Any]:
-        own = given(smoothing=self.smoothing, n_jobs=self.jobs, store=self.store)
-        return Sizes.keywords(self) | Analysis.keywords(self) | own
+    scheduler: Annotated[str | None, option("Train on the Dask cluster at this address.", "ADDRESS")] = None
 
 
 @dataclass(kw_only=True)
-class Scoring:
-    loss: Annotated[str | None, typer.Option(help="zero_one, balanced_zero_one, squared, absolute, brier or log.")] = (
-        None
-    )
-    range: Annotated[
-        tuple[float, float] | None, typer.Option(metavar="LOW HIGH", help="Limits that every loss obeys.")
-    ] = None
-    clip: Annotated[float | None, typer.Option(help="Cut losses off at this ceiling, so that more bounds apply.")] = (
-        None
-    )
+class Losses:
+    loss: Annotated[str | None, option("zero_one, balanced_zero_one, squared, absolute, brier or log.")] = None
+    range: Annotated[tuple[float, float] | None, option("Limits that every loss obeys.", "LOW HIGH")] = None
+    clip: Annotated[float | None, option("Cut losses off at this ceiling, so that more bounds apply.")] = None
 
     def described(self, default: str | None = None) -> Loss | None:
         if (name := self.loss or default) is None and self.range is None and self.clip is None:
@@ -161,36 +159,17 @@ class Scoring:
 class Showing:
     """What to print and save. It is checked when it is made, so that a slip costs no training."""
 
+    context: typer.Context
     as_json: Json = False
-    out: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Also save as .html, .json, .md, .tex or .csv.")
-    ] = None
-    name_rows: Annotated[
-        bool, typer.Option("--name-rows", help="List the most exposed rows, with ids and labels, in what --out saves.")
-    ] = False
-    paper: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE.tex", help="Save a LaTeX table for one column of a paper, and its sources in mitrain.bib."
-        ),
-    ] = None
-    bounds: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KEY,KEY", help="The bounds that --paper shows. Default: the headline and those that differ."
-        ),
-    ] = None
-    fail_above: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="METRIC=LIMIT",
-            help=f"Exit with {EXIT_STATUS} if its interval passes the limit, it is unavailable, or a warning doubts "
-            "it. Repeatable.",
-        ),
-    ] = None
-    fail_below: Annotated[
-        list[str] | None, typer.Option(metavar="METRIC=LIMIT", help="The same for a score, as in test_roc_auc=0.9.")
-    ] = None
+    details: Annotated[bool, option("Print every table.", None, "--details")] = False
+    out: Annotated[list[Path] | None, option("Also save as .html, .json, .md, .tex or .csv.", "FILE")] = None
+    name_rows: Annotated[bool, option("Save exposed rows' ids and labels with --out.", None, "--name-rows")] = False
+    paper: Annotated[Path | None, option("Save a table for a paper, and its sources in mitrain.bib.", "FILE.tex")] = (
+        None
+    )
+    bounds: Annotated[str | None, option("What --paper shows. Default: the bounds that differ.", "KEY,KEY")] = None
+    fail_above: Annotated[Names, option(f"{_GATE} Repeatable.", "METRIC=LIMIT")] = None
+    fail_below: Annotated[Names, option("The same for a score, as in test_roc_auc=0.9.", "METRIC=LIMIT")] = None
 
     def __post_init__(self) -> None:
         parsed_limits(self.fail_above)
@@ -200,21 +179,20 @@ class Showing:
         if self.paper:
             check_paper(self.paper)
         elif self.bounds is not None:
-            raise InputError("--bounds picks what a paper's table shows. Name its file with --paper FILE.tex.")
+            raise InputError(Notice("bounds_without_paper"))
 
     def paper_keys(self, theorems: Iterable[Theorem] = ()) -> list[str] | None:
         """Return the keys that --bounds names, and refuse any that neither the catalog nor `theorems` has."""
         keys = None if self.bounds is None else self.bounds.replace(",", " ").split()
         known = [entry.key for entry in ENTRIES if entry.key] + [theorem.key for theorem in checked_theorems(theorems)]
-        check_keys(keys or (), dict.fromkeys(known))
+        check_keys(keys or (), known, dict.fromkeys(known))
         return keys
 
-    def show(
-        self, result: Report | Comparison, keys: list[str] | None, *, rows: Path | None = None, details: bool = False
-    ) -> None:
+    def show(self, result: Report | Comparison, keys: list[str] | None, rows: Path | None = None) -> None:
         """Print and save. Each is tried whatever becomes of the others, since the result may have taken hours."""
         reports = result.reports if isinstance(result, Comparison) else {"": result}
-        worded = Reworded(result, [*gates(reports, self.fail_above), *gates(reports, self.fail_below, "below")])
+        tested = [*gates(reports, self.fail_above), *gates(reports, self.fail_below, "below")]
+        worded = Reworded(result, command_line(self.context), tested)
         with ExitStack() as afterwards:
             if rows and isinstance(result, Report):
                 afterwards.callback(_save, result.save_rows, rows)
@@ -225,22 +203,17 @@ class Showing:
             if self.as_json:
                 print(json_text(worded))
             else:
-                rich.print(renderable(replace(worded._document(), summary=())) if details else worded)
-        if failed := [gate.reason for gate in worded.gates if not gate.passed]:
+                rich.print(renderable(replace(worded._document(), summary=())) if self.details else worded)
+        if failed := [gate.reason for gate in tested if not gate.passed]:
             print(*map(printable, failed), sep="\n", file=sys.stderr)
             raise typer.Exit(EXIT_STATUS)
 
 
 def _checked_csv(path: Path | None) -> Path | None:
-    if path is not None and path.suffix.lower() != ".csv":
-        raise InputError(f"--rows saves CSV, but the name is {path.name}. End it in .csv.")
-    return path and check_destination(path)
+    return path and check_destination(path, (".csv",))
 
 
-Rows = Annotated[
-    Path | None, typer.Option(metavar="FILE.csv", callback=_checked_csv, help="Save the rows, most memorized first.")
-]
-Details = Annotated[bool, typer.Option("--details", help="Print every table.")]
+Rows = Annotated[Path | None, option("Save the rows, most memorized first.", "FILE.csv", callback=_checked_csv)]
 
 
 def _save(save: Callable[[Path], Path], path: Path) -> None:
@@ -248,14 +221,15 @@ def _save(save: Callable[[Path], Path], path: Path) -> None:
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """The options that were set, so that the Python function's own defaults hold for the rest."""
+    """Return the options that were set, as Python's keywords. The function's own defaults hold for the rest."""
     if isinstance(n := options.get("n"), float) and n.is_integer():
         options["n"] = int(n)
-    if (masks := options.get("n_masks")) not in (None, "all"):
+    if (masks := options.get("masks")) not in (None, "all"):
         if not str(masks).isdecimal():
-            raise InputError(f"--masks is {masks!r}, but it must be a whole number or 'all'.")
-        options["n_masks"] = int(masks)
-    return {name: value for name, value in options.items() if value is not None}
+            raise InputError(Notice("bad_masks_flag", masks=masks))
+        options["masks"] = int(str(masks))
+    names = {name: f"n_{name}" for name in ("supersamples", "masks", "resamples", "jobs")}
+    return {names.get(name, name): x for name, x in options.items() if x not in (None, []) and name != "scheduler"}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Prints and saves a command's result, in the words of the command line, and never over a file that it reads."""
 
 import os
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,10 +14,12 @@ from typing import Any, NamedTuple
 from mitrain.document import Document, Table
 from mitrain.errors import InputError
 from mitrain.notices import Interface, Notice
+from mitrain.redaction import without_secrets
 from mitrain.render.result import Result
 
 # The sections of messages.toml for a task written in Python, for a table, and for runs that were trained elsewhere.
 WITH_PYTHON, NO_PYTHON, ELSEWHERE = ("shell",), ("no_python", "shell"), ("plan", "no_python", "shell")
+_OUTPUTS = ("out", "rows", "paper")
 # The wording of the command that is now running.
 interface: ContextVar[Interface] = ContextVar("interface", default=Interface())  # noqa: B039
 
@@ -54,15 +57,18 @@ class Gate(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Reworded(Result):
+    """A result in the words of the command line, with the command that made it and its gates."""
+
     result: Result
-    gates: Sequence[Gate] = ()
+    command: str
+    gates: Sequence[Gate]
 
     def to_dict(self) -> dict[str, Any]:
         gates = [gate._asdict() | {"reason_code": gate.reason.code} for gate in self.gates]
         return dict(reworded(self.result.to_dict() | ({"date": str(date.today()), "gates": gates} if gates else {})))
 
     def _document(self) -> Document:
-        document: Document = reworded(self.result._document())
+        document: Document = reworded(replace(self.result._document(), settings=[("Command", self.command)]))
         if not self.gates:
             return document
         failed = sum(not gate.passed for gate in self.gates)
@@ -72,7 +78,19 @@ class Reworded(Result):
         return replace(document, summary=summary, tables=[table, *document.tables])
 
 
-_OUTPUTS = ("out", "rows", "paper")
+def command_line(context: Any) -> str:
+    """Return the command that repeats a result. Pages are shared, so it has no folder, cluster or secret."""
+    words = ["mitrain", context.info_name]
+    for parameter in context.command.params:
+        value = context.obj[parameter.name]
+        if parameter.name in (*_OUTPUTS, "bounds", "scheduler") or value in (None, parameter.default):
+            continue
+        for one in value if isinstance(value, list) else [value]:
+            if parameter.param_type_name == "option":
+                words.append(parameter.secondary_opts[0] if one is False else parameter.opts[0])
+            parts = one if isinstance(one, tuple) else [one]
+            words += [x.name if isinstance(x, Path) else str(x) for x in parts if not isinstance(x, bool)]
+    return shlex.join(map(without_secrets, words))
 
 
 def refuse_overwriting(arguments: Mapping[str, Any], also_read: Iterable[Path] = ()) -> None:
@@ -88,9 +106,7 @@ def refuse_overwriting(arguments: Mapping[str, Any], also_read: Iterable[Path] =
     for name, path in paths:
         if name in _OUTPUTS:
             if any(_same_file(path, other) for other in taken):
-                raise InputError(
-                    f"--{name} {path} would overwrite a file that this command reads or writes. Give it another name."
-                )
+                raise InputError(Notice("would_overwrite", flag=name, path=path))
             taken.append(path)
 
 

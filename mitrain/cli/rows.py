@@ -16,6 +16,7 @@ from mitrain.document import Cell, Table
 from mitrain.errors import InputError
 from mitrain.estimate import Interval, finite_or_none
 from mitrain.findings import Section
+from mitrain.notices import Notice
 from mitrain.report import Report
 from mitrain.runs.store import DamagedFileError, read_arrays, writable, write_arrays
 
@@ -90,7 +91,7 @@ def check_slices(labels: Any, groups: Any, column: str) -> None:
     if len(set(names)) > MOST_SLICES:
         raise InputError(f"{column!r} has {len(set(names)):,} values, and --by takes at most {MOST_SLICES:,}. Bin it.")
     if groups is not None and len(set(zip(groups, names, strict=True))) > len(set(groups)):
-        raise InputError(f"{column!r} varies within a group, but a group is scored whole. Choose another for --by.")
+        raise InputError(Notice("slice_splits_group", name=column))
 
 
 def with_slices(report: Report, labels: Any, column: str) -> Report:

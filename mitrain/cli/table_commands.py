@@ -7,8 +7,8 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,159 +17,129 @@ import typer
 
 import mitrain
 from mitrain.cli import options
+from mitrain.cli.options import Auditing, FileFormat, Losses, Names, Roles, Showing, option
 from mitrain.cli.output import reworded
 from mitrain.cli.rows import check_slices, saved_places, with_lines, with_slices
-from mitrain.data.losses import RESIDUAL_LOSSES
 from mitrain.document import printable
 from mitrain.errors import InputError
+from mitrain.notices import Notice
 
 if TYPE_CHECKING:
     from mitrain.cli.tables.columns import TypedTable
     from mitrain.cli.tables.problem import TableProblem
 
 File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A table, such as a .csv, .xlsx or .parquet.")]
+_MODEL = "linear, logistic, ridge, lasso, sgd, svm, knn, naive-bayes, tree, random-forest, extra-trees, "
+_MODEL += "gradient-boosting, mlp, dummy, or a class such as sklearn.svm.NuSVC."
+_COLUMN = "The predicted label, amount or probability of the second class. Repeat it for each class's, in sorted order."
 
 
-_of_file = partial(typer.Option, rich_help_panel="How the file is written")
+def _read(file: Path, wanted: list[str], written: FileFormat, drop: Names = None) -> TypedTable:
+    from mitrain.cli.tables.columns import read_table
+
+    return read_table(file, wanted, written, drop=drop)
 
 
-@dataclass(kw_only=True)
-class FileFormat:
-    sep: Annotated[str | None, _of_file(help="The separator, if not a comma, semicolon, tab or bar.")] = None
-    header: Annotated[
-        int | None, _of_file(min=0, metavar="ROW", help="The header's row; 0 for none, and columns go by number.")
-    ] = None
-    decimal: Annotated[str | None, _of_file(help="The decimal mark: . or ,")] = None
-    thousands: Annotated[str | None, _of_file(help="The mark between thousands.")] = None
-    encoding: Annotated[str | None, _of_file(help="The text encoding, if not UTF-8.")] = None
-    sheet: Annotated[str | None, _of_file(help="The sheet of an .xlsx file.")] = None
-    missing: Annotated[list[str] | None, _of_file(help="A value that means missing. Repeatable.")] = None
-    text: Annotated[list[str] | None, _of_file(metavar="COLUMN", help="Read a column as categories. Repeatable.")] = (
-        None
+def read_problems(
+    file: Path, written: FileFormat, roles: Roles, models: Iterable[Sequence[str]], loss: str | None
+) -> tuple[TypedTable, list[TableProblem]]:
+    """Return the table, and the problem of each model, which is given as its name and then its settings."""
+    from mitrain.cli.tables.problem import make_problem
+
+    # Names stay text, since floats would merge long ids.
+    names = [name for name in (roles.groups, roles.ids) if name]
+    table = _read(
+        file, [roles.target, *names], replace(written, text=[*(written.text or ()), *names]), roles.drop or []
     )
-
-    def read(self, file: Path, wanted: list[str], drop: list[str] | None = None, **changed: Any) -> TypedTable:
-        from mitrain.cli.tables.cells import ReadOptions
-        from mitrain.cli.tables.columns import read_table
-
-        return read_table(file, wanted, ReadOptions(**options.given(**vars(self) | changed)), drop=drop)
-
-
-@dataclass(kw_only=True)
-class Roles:
-    target: Annotated[str, typer.Option(metavar="COLUMN", help="The column to predict.")]
-    task: Annotated[str | None, typer.Option(metavar="classification|regression", help="Default: by the target.")] = (
-        None
-    )
-    groups: Annotated[str | None, typer.Option(metavar="COLUMN", help="Rows with one value here stay together.")] = None
-    ungrouped: Annotated[
-        bool, typer.Option("--ungrouped", help="Do not group copies, or rows with one --id, as is done by default.")
-    ] = False
-    drop: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Leave a column out. Repeatable.")] = None
-    ids: Annotated[
-        str | None,
-        typer.Option(
-            "--id", metavar="COLUMN", help="Names rows for --rows and --name-rows, and groups them if it repeats."
-        ),
-    ] = None
-
-    def read(self, file: Path, written: FileFormat) -> TypedTable:
-        # Names stay text, since floats would merge long ids.
-        names = [name for name in (self.groups, self.ids) if name]
-        return written.read(file, [self.target, *names], self.drop or [], text=[*(written.text or ()), *names])
-
-    def problems(self, table: TypedTable, models: Iterable[Sequence[str]], loss: str | None) -> list[TableProblem]:
-        """Return the problem of each model, which is given as its name and then its settings."""
-        from mitrain.cli.tables.problem import make_problem
-
-        task = self.task
-        if task is None and loss is not None:
-            task = "regression" if mitrain.Loss(loss).name_or_function in RESIDUAL_LOSSES else "classification"
-        sys.path.append(str(Path.cwd()))
-        roles: dict[str, Any] = {"target": self.target, "groups": self.groups, "ids": self.ids, "task": task}
-        roles["ungrouped"] = self.ungrouped
-        problems = [make_problem(table, model=model, settings=settings, **roles) for model, *settings in models]
-        for warning in problems[0].learner.warnings:
-            warnings.warn(warning, stacklevel=1)
-        return problems
+    sys.path.append(str(Path.cwd()))
+    problems = [make_problem(table, roles, model, settings, loss) for model, *settings in models]
+    problems[0].places["source"] = np.array([file.name, roles.target])
+    for warning in problems[0].learner.warnings:
+        warnings.warn(warning, stacklevel=1)
+    return table, problems
 
 
 def audit(
     file: File,
     roles: Roles,
-    scoring: options.Scoring,
-    auditing: options.Auditing,
-    showing: options.Showing,
+    losses: Losses,
+    auditing: Auditing,
+    showing: Showing,
     written: FileFormat,
-    model: Annotated[
-        str,
-        typer.Option(
-            help="linear, logistic, ridge, lasso, sgd, svm, knn, naive-bayes, tree, random-forest, extra-trees, "
-            "gradient-boosting, mlp, dummy, or a class such as sklearn.svm.NuSVC."
-        ),
-    ] = "random-forest",
-    param: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A setting of the model. Repeatable.")
-    ] = None,
-    by: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Also report each slice of the rows that share a value here.")
-    ] = None,
+    model: Annotated[str, option(_MODEL)] = "random-forest",
+    param: Annotated[Names, option("A setting of the model. Repeatable.", "NAME=VALUE")] = None,
+    by: Annotated[str | None, option("Also report each slice of the rows that share a value here.", "COLUMN")] = None,
     rows: options.Rows = None,
-    details: options.Details = False,
 ) -> None:
     """Audit a model on a table."""
     keys = showing.paper_keys()
     if auditing.supersamples == 0 and (rows or by):
         raise InputError(f"--{'rows' if rows else 'by'} needs rows that are held out. Leave out --supersamples 0.")
-    table = roles.read(file, written)
-    [problem] = roles.problems(table, [[model, *(param or ())]], scoring.loss)
+    table, [problem] = read_problems(file, written, roles, [[model, *(param or ())]], losses.loss)
     if by:
         # A column may be a slice without being a feature, and its values are best shown as they are written.
-        slices = written.read(file, [by], text=[by]).frame.iloc[:, 0].reindex(table.frame.index).to_numpy()
+        slices = _read(file, [by], replace(written, text=[by])).frame.iloc[:, 0].reindex(table.frame.index).to_numpy()
         check_slices(slices, problem.members, by)
-    settings: dict[str, Any] = auditing.keywords() | {"loss": scoring.described(problem.learner.loss)}
-    places = problem.places | {"source": np.array([file.name, roles.target])}
-    with options.training(auditing.scheduler), saved_places(places, auditing.store):
-        report = with_lines(mitrain.audit(problem.learner, problem.data, groups=problem.groups, **settings), places)
-    showing.show(with_slices(report, slices, by) if by else report, keys, rows=rows, details=details)
+    settings = options.given(**vars(auditing), loss=losses.described(problem.learner.loss))
+    with options.training(auditing.scheduler), saved_places(problem.places, auditing.store):
+        report = mitrain.audit(problem.learner, problem.data, groups=problem.groups, **settings)
+    report = with_lines(report, problem.places)
+    showing.show(with_slices(report, slices, by) if by else report, keys, rows)
 
 
 def compare(
     file: File,
     roles: Roles,
-    model: Annotated[
-        list[str], typer.Option(help="As for audit, with any settings after it: 'tree max_depth=3'. Give two or more.")
-    ],
-    scoring: options.Scoring,
-    auditing: options.Auditing,
-    showing: options.Showing,
+    model: Annotated[list[str], option("As for audit, with any settings: 'tree max_depth=3'. Give two or more.")],
+    losses: Losses,
+    auditing: Auditing,
+    showing: Showing,
     written: FileFormat,
-    details: options.Details = False,
 ) -> None:
     """Audit several models on the same rows of a table, and say which does best on new data."""
-    models = {text: re.split(r"\s+(?=\w+=)", text.strip()) for text in model}
+    keys, models = showing.paper_keys(), {text: re.split(r"\s+(?=\w+=)", text.strip()) for text in model}
     if len(models) < max(len(model), 2):
-        raise InputError("Give --model at least twice, each time with another model or other settings.")
-    keys = showing.paper_keys()
-    first, *others = problems = roles.problems(roles.read(file, written), models.values(), scoring.loss)
-    if any(problem.learner.loss != first.learner.loss for problem in others):
+        raise InputError(Notice("too_few_models"))
+    _, problems = read_problems(file, written, roles, models.values(), losses.loss)
+    first, learners = problems[0], {name: problem.learner for name, problem in zip(models, problems, strict=True)}
+    if any(learner.loss != first.learner.loss for learner in learners.values()):
         raise InputError("Some of these models would classify the target, and others regress on it. Pass --task.")
-    settings = auditing.keywords() | {"loss": scoring.described(first.learner.loss), "groups": first.groups}
+    settings = options.given(**vars(auditing), loss=losses.described(first.learner.loss))
     with options.training(auditing.scheduler):
-        learners = {name: problem.learner for name, problem in zip(models, problems, strict=True)}
-        result = mitrain.compare(learners, first.data, **settings)
-    places = first.places | {"source": np.array([file.name, roles.target])}
-    reports = {name: with_lines(report, places) for name, report in result.reports.items()}
-    showing.show(replace(result, reports=reports), keys, details=details)
+        result = mitrain.compare(learners, first.data, groups=first.groups, **settings)
+    reports = {name: with_lines(report, first.places) for name, report in result.reports.items()}
+    showing.show(replace(result, reports=reports), keys)
+
+
+def audit_model(
+    train: Annotated[Path, typer.Argument(help="A table of the rows that the model was trained on.")],
+    test: Annotated[Path, typer.Argument(help="A table of rows that it never saw.")],
+    target: Annotated[str, option("The true labels.", "COLUMN")],
+    prediction: Annotated[list[str], option(_COLUMN, "COLUMN")],
+    losses: Losses,
+    showing: Showing,
+    written: FileFormat,
+    confidence: options.Confidence = None,
+    rows: options.Rows = None,
+) -> None:
+    """Audit one fitted model from its saved predictions: its error, a certificate, and what it leaks."""
+    keys, tables = showing.paper_keys(), [_read(file, [target, *prediction], written) for file in (train, test)]
+    for table, name in product(tables, (target, *prediction)):
+        table.refuse_missing(name, "column")
+    parts = [tuple(table.frame[names].to_numpy() for names in (prediction, target)) for table in tables]
+    report = mitrain.audit_model(None, *parts, loss=losses.described(), **options.given(confidence=confidence))
+    setup = replace(report.runs.setup, data=f"{train.name} and {test.name} (target {target!r})")
+    report = replace(report, runs=replace(report.runs, setup=setup))
+    showing.show(with_lines(report, {"line": np.concatenate([t.frame.index for t in tables])}), keys, rows)
 
 
 def mi(
     file: File,
-    x: Annotated[str, typer.Option("--x", metavar="A,B", help="The columns of one variable.")],
-    y: Annotated[str, typer.Option("--y", metavar="C", help="The columns of the other.")],
+    x: Annotated[str, option("The columns of one variable.", "A,B", "--x")],
+    y: Annotated[str, option("The columns of the other.", "C", "--y")],
     written: FileFormat,
-    given: Annotated[str | None, typer.Option(metavar="D", help="Columns to condition on.")] = None,
-    k: Annotated[int | None, typer.Option("--k", help="Neighbours for KSG. Default: 3.")] = None,
+    given: Annotated[str | None, option("Columns to condition on.", "D")] = None,
+    k: Annotated[int | None, option("Neighbours for KSG. Default: 3.", None, "--k")] = None,
     confidence: options.Confidence = None,
     as_json: options.Json = False,
 ) -> None:
@@ -180,7 +150,7 @@ def mi(
     from mitrain.estimators import ksg
 
     sides = {side: names.split(",") for side, names in options.given(x=x, y=y, given=given).items()}
-    table = written.read(file, [name for names in sides.values() for name in names])
+    table = _read(file, [name for names in sides.values() for name in names], written)
     for warning in table.warnings:
         warnings.warn(warning, stacklevel=1)
     for name in table.frame.columns:
@@ -192,9 +162,8 @@ def mi(
     estimate = ksg(**arguments, **options.given(k=k, confidence=confidence))
     estimate = replace(estimate, warnings=reworded(estimate.warnings))
     if as_json:
-        print(
-            json.dumps({"format": 1, "rows": len(frame), **sides, "categories": labels, **estimate.to_dict()}, indent=2)
-        )
+        found = {"format": 1, "rows": len(frame), **sides, "categories": labels, **estimate.to_dict()}
+        print(json.dumps(found, indent=2))
         return
     names = {side: printable(", ".join(columns)) for side, columns in sides.items()}
     condition = f" | {names['given']}" if given else ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
+from string import ascii_letters
 
 from mitrain.catalog.symbols import IN_ANY_FORMULA
 from mitrain.document import Document, Statement
@@ -48,23 +49,14 @@ def glossary(document: Document) -> Meanings:
 
 def _used(text: str, terms: Mapping[str, str]) -> list[str]:
     """The longest match wins, so that e-CMI is not taken for CMI. A word may open a sentence, or be plural."""
-    spellings = {symbol: symbol for symbol in terms}
-    for word in (symbol for symbol in terms if re.fullmatch("[a-z-]{3,}", symbol)):
-        spellings |= {form + ending: word for form in (word, word.capitalize()) for ending in ("", "s")}
-    if not spellings:
-        return []
-    # Greek letters are multiplied without a space, and a Latin letter after an apostrophe is grammar.
-    choices = (
-        r"(?<![A-Za-z'])" * _is_latin(spelling[0])
-        + re.escape(spelling)
-        + r"(?![A-Za-z\u0302])" * _is_latin(spelling[-1])
-        for spelling in sorted(spellings, key=len, reverse=True)
-    )
-    return [spellings[spelling] for spelling in re.findall("|".join(choices), text)]
-
-
-def _is_latin(sign: str) -> bool:
-    return sign.isascii() and sign.isalpha()
+    symbols, patterns = sorted(terms, key=len, reverse=True), []
+    for symbol in symbols:
+        body = f"(?i:{symbol[0]}){symbol[1:]}s?" if re.fullmatch("[a-z-]{3,}", symbol) else re.escape(symbol)
+        # Greek letters are multiplied without a space, and a Latin letter after an apostrophe is grammar.
+        before = r"(?<![A-Za-z'])" if symbol[0] in ascii_letters else ""
+        after = r"(?![A-Za-z\u0302])" if symbol[-1] in ascii_letters else ""
+        patterns.append(f"{before}({body}){after}")
+    return [symbols[found.lastindex - 1] for found in re.finditer("|".join(patterns), text) if found.lastindex]
 
 
 def _texts(part: object) -> Iterator[str]:

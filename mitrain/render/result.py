@@ -7,47 +7,36 @@ import os
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from rich.console import RenderableType
 
 from mitrain.document import Document
 from mitrain.errors import InputError
 from mitrain.files import write_atomically
-from mitrain.render import exports
+from mitrain.notices import Notice
+from mitrain.render import exports, terminal
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
+SUFFIXES = (".html", ".json", ".md", ".tex", ".csv")
 
 
 def json_text(result: Result) -> str:
     return json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n"
 
 
-def _html_text(document: Document) -> str:
-    from mitrain.render.page import whole_page
-
-    return whole_page(document)
-
-
-SUFFIXES = (".html", ".json", ".md", ".tex", ".csv")
-_WRITERS = {".html": _html_text, ".md": exports.markdown, ".tex": exports.latex, ".csv": exports.csv_text}
-
-
 def check_destination(path: str | os.PathLike[str], suffixes: tuple[str, ...] = SUFFIXES) -> Path:
     """Refuse a path that cannot be saved to. Commands call this before they spend any compute."""
     target = Path(path).expanduser()
-    if target.suffix.lower() not in suffixes:
-        raise InputError(f"Cannot tell which format '{target}' should have. End its name in {', '.join(suffixes)}.")
-    if target.is_dir():
-        raise InputError(f"'{target}' is a folder. Give the name of a file.")
-    if target.exists() and not target.is_file():
-        raise InputError(f"'{target}' is a device or a pipe. Give the name of a file.")
-    if not target.parent.is_dir():
-        raise InputError(f"Cannot save '{target}': the folder '{target.parent}' does not exist. Create it first.")
     real = target.resolve()
-    if _belongs_to_runs(real):
-        raise InputError(f"Saving '{target}' would overwrite a file of a store or a plan. Give it another name.")
-    if not all(os.access(place, os.W_OK) for place in (real, real.parent) if place.exists()):
-        raise InputError(f"Cannot save '{target}': it is not writable. Choose another place.")
+    faults = {
+        "unknown_suffix": target.suffix.lower() not in suffixes,
+        "not_a_file": target.exists() and not target.is_file(),
+        "no_such_folder": not target.parent.is_dir(),
+        "file_of_runs": _belongs_to_runs(real),
+        "not_writable": not all(os.access(place, os.W_OK) for place in (real, real.parent) if place.exists()),
+    }
+    for code in filter(faults.get, faults):
+        raise InputError(Notice(code, path=target, folder=target.parent, suffixes=", ".join(suffixes)))
     return target
 
 
@@ -64,10 +53,7 @@ def write_whole(target: Path, content: str | bytes) -> Path:
     try:
         write_atomically(target, content.encode(errors="backslashreplace") if isinstance(content, str) else content)
     except OSError as error:
-        raise InputError(
-            f"Cannot save '{target}': {error.strerror or error}. Any earlier file of that name is unchanged. Free some "
-            "space, close the file in other programs, or choose another place."
-        ) from error
+        raise InputError(Notice("not_saved", path=target, error=error.strerror or error)) from error
     return target
 
 
@@ -88,27 +74,28 @@ class Result(ABC):
             rows: Add the tables that name single rows or groups, with their ids and labels, to any format but JSON.
         """
         if not isinstance(rows, bool):
-            raise InputError(f"rows is {rows!r}, but it must be True, to name rows in the file, or False.")
+            raise InputError(Notice("bad_rows_flag", rows=repr(rows)))
         target = check_destination(path)
         if (suffix := target.suffix.lower()) == ".json":
             return write_whole(target, json_text(self))
         document = self._document()
         if rows:
             document = replace(document, tables=[*document.tables, *(t for t in document.row_tables() if t.rows)])
-        return write_whole(target, _WRITERS[suffix](document))
+        if suffix == ".html":
+            from mitrain.render.page import whole_page
+
+            return write_whole(target, whole_page(document))
+        writers = {".md": exports.markdown, ".tex": exports.latex, ".csv": exports.csv_text}
+        return write_whole(target, writers[suffix](document))
 
     def __str__(self) -> str:
-        from mitrain.render.terminal import plain_text
-
-        return plain_text(self._document())
+        return terminal.plain_text(self._document())
 
     def __repr__(self) -> str:
         return str(self)
 
     def __rich__(self) -> RenderableType:
-        from mitrain.render.terminal import renderable
-
-        return renderable(self._document())
+        return terminal.renderable(self._document())
 
     def _repr_html_(self) -> str:
         from mitrain.render.page import fragment

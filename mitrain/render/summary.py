@@ -7,12 +7,13 @@ from typing import Any
 from mitrain.catalog import ENTRIES, QUANTITIES, is_modelled, is_pooled
 from mitrain.document import Cell, Notation, Table, as_interval, rounded_up
 from mitrain.estimate import Bound, Estimate
-from mitrain.notices import Notice, joined
+from mitrain.notices import Notice
 from mitrain.render.report_data import ReportData
 
 # A gap is small below this share of the best constant's loss. Leakage is low below both of these rates.
 SMALL_SHARE, LOW_TPR, LOW_AUC = 0.1, 0.05, 0.6
-MOST_WORDS, _LONGEST_NAME = 120, 40
+# A summary has at most 120 words, of which the terminal's last line takes two.
+MOST_WORDS, _LONGEST_NAME = 118, 40
 _RATES = {"zero_one": "Error", "balanced_zero_one": "Balanced error"}
 _LOSSES = {"weighted_zero_one": "Weighted error", "squared": "Squared loss", "absolute": "Absolute loss"}
 _LOSSES |= {"brier": "Brier loss", "log": "Log loss"} | _RATES
@@ -24,7 +25,7 @@ _FAMILIES = (
 )
 _SYMBOLS = {"global_smoothed": "I(W;S), smoothed", "individual_smoothed": "I(W;Zi), smoothed"}
 _SYMBOLS |= {"individual_gaussian": "I(W;Zi)"}
-_BUILT_IN = {entry.key for entry in ENTRIES}
+BUILT_IN = {entry.key for entry in ENTRIES}
 PLAIN, PERCENT, POINTS = Notation(), Notation(100, "%"), Notation(100, " points")
 
 
@@ -44,12 +45,15 @@ def words(*texts: Any) -> int:
 
 
 def short_name(learner: str) -> str:
-    """Return a pipeline's last step, or a learner without its settings if they are long."""
+    """Return a pipeline's last step, and put an ellipsis for what is too long. Stores keep only this description."""
     steps = learner.rpartition(")]")[0] if learner.startswith("Pipeline(") else ""
     for call in reversed([*re.finditer(r"\w+\(", steps)]):
         if (rest := steps[call.start() :]).count("(") == rest.count(")"):
             return short_name(rest)
-    return learner if len(learner) <= _LONGEST_NAME else learner.partition("(")[0][:_LONGEST_NAME]
+    if len(learner) <= _LONGEST_NAME:
+        return learner
+    name, bracket, _ = learner[:_LONGEST_NAME].partition("(")
+    return f"{name}(…)" if bracket else f"{name}…"
 
 
 def short_names(names: Collection[str]) -> dict[str, str]:
@@ -93,8 +97,8 @@ def loss_lines(report: ReportData) -> list[tuple[str, str]]:
     constant = "" if setup.baseline is None else f"; always guessing gives {losses.number(setup.baseline)}"
     return [
         (f"{name} on {where}", losses.bracketed(risks.test) + constant),
-        ("In training", f"{losses.value(risks.train)}, at n = {setup.n:,}" + (" groups" if setup.grouped else "")),
-        ("Overfitting", f"{overfitting(report)}: {gaps.bracketed(risks.gap)}"),
+        ("In training", f"{losses.value(risks.train)}, at n={setup.n:,}" + (" groups" if setup.grouped else "")),
+        ("Overfitting (gap)", f"{overfitting(report)}: {gaps.bracketed(risks.gap)}"),
     ]
 
 
@@ -104,7 +108,7 @@ def leakage_line(report: ReportData) -> str:
     tpr, auc = (as_interval(attack.metrics[name]) for name in ("tpr_at_1_percent", "auc"))
     rating, label = leakage(report), attack.json["exposed_class"]
     remark = Notice("class_exposed", label=label) if label else Notice("no_proof") if rating == "low" else ""
-    weak = " without references" if any(note.code == "no_references" for note in report.notes) else ""
+    weak = " without reference models" if any(note.code == "no_references" for note in report.notes) else ""
     unit = "groups" if report.runs.setup.grouped else "rows"
     figures = {"tpr": PERCENT.bracketed(tpr), "auc": PLAIN.value(auc)}
     return Notice("attack_finds", rating=rating, unit=unit, weak=weak, remark=remark, **figures)
@@ -122,12 +126,11 @@ def labelled_lines(report: ReportData, others: Iterable[Any]) -> list[tuple[str,
 
 
 def footnotes(report: ReportData, limit: str = "") -> list[str]:
-    """Return the rules of small and low, and where the rest is."""
-    rule = Notice("rule_gap", limit=limit or notations(report)[1].number(small_gap(report), 2))
+    """Return the rules of small and low, and what the brackets mean."""
+    limit = limit or notations(report)[1].number(small_gap(report), 2)
+    rule = Notice("rule_both" if "membership" in report.sections else "rule_gap", limit=limit, tpr=LOW_TPR, auc=LOW_AUC)
     rerun = report.intervals == "rerun" and report.runs.setup.population == "table"
-    rest = Notice("brackets_rerun" if rerun else "brackets", level=100 * report.confidence)
-    attacked = joined(rule, Notice("rule_leakage", tpr=LOW_TPR, auc=LOW_AUC))
-    return [attacked, rest] if "membership" in report.sections else [joined(rule, rest)]
+    return [rule, Notice("brackets_rerun" if rerun else "brackets", level=100 * report.confidence)]
 
 
 def nats(found: Estimate, *, interval: bool = False) -> str:
@@ -150,36 +153,53 @@ def information_table(report: ReportData) -> Table:
     if certified := report.bounds.get("risk_bound"):
         rows = [[certified.title, quoted(certified, losses), f"{100 * report.confidence:g}%"]]
         return Table("Certificate", ["", f"{loss_name(report)} at most", "Confidence"], rows, notes)
-    bare, contrast = Notation(gaps.scale), getattr(report.sections.get("global_against_individual"), "json", None) or {}
-    tighter = contrast.get("global") and contrast.get(contrast["tighter"])
-    for name, key in _shown(report, (contrast.get("global"), contrast.get("individual"))):
-        bound, found, remarks = report.bounds.get(key), report.information.get(name), {}
+    bare, per_example = Notation(gaps.scale), "/group" if report.runs.setup.grouped else "/row"
+    for name, key in shown_bounds(report):
+        bound, label, amount = report.bounds.get(key), "", ""
+        if found := report.information.get(name):
+            label = _SYMBOLS.get(name, report.quantities[name].symbol)
+            unit = " total" if report.quantities[name].total else per_example
+            amount = nats(found) + (unit if name in QUANTITIES else "")
         design = bound.design if bound else report.quantities[name].design
-        label = _SYMBOLS.get(name, report.quantities[name].symbol) if found else report.bounds[key].title
-        if bound and bound.status == "ok" and not report.contradicted:
-            remarks = {"quote this": key == report.headline, "tighter": key == tighter, "raised": bound.raised}
-            remarks |= {"if Gaussian": is_modelled(bound.uses), "restates gap": is_pooled(bound.uses)}
-        limit = "withheld" if bound and report.contradicted else quoted(bound, bare)
-        figures = [
-            f"{report.runs.n_of(design):,}",
-            nats(found) if found else "",
-            bare.value(report.designs[design].gap),
-        ]
-        rows.append([label, *figures, limit, ", ".join(filter(remarks.get, remarks))])
-    columns = ["", "n", "Nats", "Gap" + gaps.unit.replace(" ", ", "), "Bound", ""]
-    return Table("Information", columns, rows or [["Not measured", *[""] * 5]], notes)
+        n, gap = f"{report.runs.n_of(design):,}", bare.value(report.designs[design].gap)
+        limit = "withheld" if bound and report.contradicted else quoted(bound, bare) + _remarks(report, key)
+        rows.append([label or report.bounds[key].title, amount, n, gap, limit])
+    columns = ["", "Nats", "n", "Gap", "Gap bound" + in_unit(gaps)]
+    return Table("Information", columns, rows or [["Not measured", "", "", "", ""]], notes)
 
 
-def _shown(report: ReportData, contrasted: Collection[str | None]) -> list[tuple[str, str]]:
+def in_unit(notation: Notation) -> str:
+    return notation.unit and f" ({notation.unit.strip()})"
+
+
+def _remarks(report: ReportData, key: str) -> str:
+    if (bound := report.bounds.get(key)) is None or bound.status != "ok":
+        return ""
+    contrast = _contrast(report)
+    remarks = {
+        "recommended": key == report.headline,
+        "tighter": contrast.get("global") and key == contrast.get(contrast["tighter"]),
+        "with safety margin": bound.raised,
+        "assumes Gaussian weights": is_modelled(bound.uses),
+        "restates gap": is_pooled(bound.uses),
+    }
+    return f" ({', '.join(filter(remarks.get, remarks))})" if any(remarks.values()) else ""
+
+
+def _contrast(report: ReportData) -> dict[str, Any]:
+    return getattr(report.sections.get("global_against_individual"), "json", None) or {}
+
+
+def shown_bounds(report: ReportData) -> list[tuple[str, str]]:
     """Return the keys of each row's quantity and bound, either of which may be empty."""
     usable = {key: b for key, b in report.bounds.items() if b.status != "unavailable"}
     on_gap = sorted((key for key, b in usable.items() if b.on == "expected_gap"), key=lambda key: usable[key].high)
     source = {key: next((name for name in usable[key].uses if name in report.information), "") for key in on_gap}
-    rows = []
+    rows, contrasted = [], [_contrast(report).get(side) for side in ("global", "individual")]
     for family in _FAMILIES:
-        own = [key for key in on_gap if source[key] in family and key in _BUILT_IN]
+        own = [key for key in on_gap if source[key] in family and key in BUILT_IN]
         own.sort(key=lambda key: (key not in contrasted, family.index(source[key]), key != report.headline))
         rows += [(source[key], key) for key in own[:1]] or [(x, "") for x in family if x in report.information][:1]
     rows += [(source[key], key) for key in on_gap if key == report.headline]
-    rows += [("", key) for key, bound in usable.items() if key not in _BUILT_IN and bound.on == "expected_gap"]
+    rows += [("", key) for key, bound in usable.items() if key not in BUILT_IN and bound.on == "expected_gap"]
     return list(dict.fromkeys([*rows, *((name, "") for name in report.information if name not in QUANTITIES)]))

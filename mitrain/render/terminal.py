@@ -39,7 +39,10 @@ def _blocks(document: Document) -> Iterator[RenderableType]:
             # The title takes the place of an empty first heading.
             yield from ("", _text(table.title, "bold")) if first else ("",)
             yield _Fitted(replace(table, columns=[first or table.title, *others]))
-            yield from (_text(note, "dim") for note in table.notes)
+            notes = [*table.notes]
+            if document.summary and table is document.summary[-1]:
+                notes[-1:] = [" ".join([*notes[-1:], document.more])]
+            yield from (_text(note, "dim") for note in notes)
     if document.warnings:
         yield from ("", _hanging([("Warning:", warning) for warning in document.warnings], "yellow"))
     if document.notes and not document.summary:

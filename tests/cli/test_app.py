@@ -31,7 +31,9 @@ def test_the_demo_fits_two_screens_and_shows_the_three_uses(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     text = invoke("demo")
     assert len(text.splitlines()) <= 50
-    assert text.count("I(W;S)") == 3 and text.count("I(W;Zi)") == text.count("quote this") == 2 and "Cap on CMI" in text
+    assert (
+        text.count("I(W;S)") == 3 and text.count("I(W;Zi)") == text.count("recommended") == 2 and "Cap on CMI" in text
+    )
 
 
 def test_run_stores_what_report_reads(tmp_path):

@@ -8,7 +8,6 @@ from typer.main import get_command
 
 from mitrain import bounds
 from mitrain.cli.calculator import bound, least_n
-from mitrain.errors import InputError
 
 COMMAND = get_command(bound)
 NOISE = "output-noise --dimension 100 --norm 1 --noise-std 0.1"
@@ -99,19 +98,19 @@ def test_an_unbounded_loss_has_no_trivial_bound(run):
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "code"),
     [
-        (NOISE, "either --n"),
-        (f"{NOISE} --n 5 --target 0.1", "either --n"),
-        (f"{NOISE} --n 10,000", "one number"),
-        (f"{NOISE} --n 2.5", "whole number"),
-        (f"{NOISE} --target nan", "above 0"),
-        (f"pac-bayes-kl {PAC} --target 0.05", "still 0.1"),
-        (f"pac-bayes-kl {PAC} --target 0.5 --delta 95", "failure probability"),
-        ("psi-gap --psi -1 --kl 5 --n 10 --beta 1", "convex"),
+        (NOISE, "n_or_target"),
+        (f"{NOISE} --n 5 --target 0.1", "n_or_target"),
+        (f"{NOISE} --n 10,000", "not_one_number"),
+        (f"{NOISE} --n 2.5", "not_whole"),
+        (f"{NOISE} --target nan", "not_a_size"),
+        (f"pac-bayes-kl {PAC} --target 0.05", "target_out_of_reach"),
+        (f"pac-bayes-kl {PAC} --target 0.5 --delta 95", "out_of_domain"),
+        ("psi-gap --psi -1 --kl 5 --n 10 --beta 1", "psi_not_convex"),
         ("private-cmi --epsilon 1e200 --n 10", "overflow"),
     ],
 )
-def test_bad_input_is_refused(run, line, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_input_is_refused(run, line, code, refused):
+    with refused(code):
         run(line)

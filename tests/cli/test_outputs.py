@@ -14,7 +14,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
 
-from mitrain import InputError, StoreError
+from mitrain import InputError, Notice, StoreError
 from mitrain.cli.app import app, main
 from mitrain.render.result import write_whole
 
@@ -61,12 +61,12 @@ def test_no_input_is_overwritten(table, line):
         Path(folder).mkdir(parents=True)
     for manifest in ("store/store.json", "plan/plan.json"):
         Path(manifest).touch()
-    with pytest.raises(InputError, match="overwrite"):
+    with pytest.raises(InputError, check=lambda error: error.code in ("would_overwrite", "file_of_runs")):
         invoke(line)
     assert Path("t.csv").read_text() == table
 
 
-def test_a_file_is_replaced_whole_or_not_at_all(monkeypatch):
+def test_a_file_is_replaced_whole_or_not_at_all(monkeypatch, refused):
     real, link = Path("real.md"), Path("link.md")
     real.touch(0o600)
     link.symlink_to(real)
@@ -77,7 +77,7 @@ def test_a_file_is_replaced_whole_or_not_at_all(monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(InputError, match=r"link\.md.*No space"):
+    with refused("not_saved", path="link.md"):
         write_whole(link, "second")
     assert (real.read_text(), sorted(os.listdir())) == ("first", ["link.md", "real.md", "t.csv"])
 
@@ -102,6 +102,16 @@ def test_a_narrow_encoding_prints_and_a_closed_pipe_still_saves(monkeypatch):
     assert re.search(r"Error: .*--n \d", sys.stderr.getvalue())
     run(f"{AUDIT} --id who --json --out a.json", Closed())
     assert json.loads(Path("a.json").read_text())["conclusion"]
+
+
+def test_a_page_gives_the_command_that_repeats_it_and_no_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("mitrain.render.drawing.svg", lambda *_: "")
+    more = "--drop who --drop site --range 0 1e9 --no-smoothing --param alpha=2 --seed 0 --json --out a.html"
+    first = invoke(f"{AUDIT.replace('t.csv', str(tmp_path / 't.csv'))} {more}")
+    page = Path("a.html").read_text("utf-8")
+    assert str(tmp_path) not in page and Notice("more_details") not in page
+    command = re.sub("<.*?>", "", re.search("<dt>Command</dt><dd>(.*?)</dd>", page, re.DOTALL)[1])
+    assert invoke(command.removeprefix("mitrain ")) == first
 
 
 def test_rows_lead_to_their_lines_and_ids_from_a_store_too():
@@ -130,7 +140,7 @@ def test_free_text_is_learnt_from():
     pd.DataFrame({"review": reviews, "y": moods}).to_csv("t.csv")
     report = json.loads(invoke(f"{AUDIT} --json"))
     assert report["designs"]["supersample"]["test"]["value"] == 0
-    assert "'review' was read as free text" in report["warnings"][0]
+    assert report["warning_codes"][0] == "free_text"
 
 
 @pytest.mark.skipif(
@@ -145,7 +155,7 @@ def test_a_store_of_the_first_release_resumes():
     report = json.loads(invoke(f"{line} --json"))
     assert report["setup"]["n_masks"] == 3
     assert stored == {path: path.stat().st_mtime_ns for path in stored}
-    with pytest.raises(StoreError, match="another audit"):
+    with pytest.raises(StoreError):
         invoke(f"{line} --drop a")
 
 

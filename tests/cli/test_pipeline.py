@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from mitrain import InputError
 from mitrain.cli.app import app
 
 TREE = ("audit", "t.csv", "--target", "y", "--model", "tree", "--n", "0.9", "--budget", "10")
@@ -42,12 +41,13 @@ def test_the_full_tables_come_on_request():
 
 
 @pytest.mark.parametrize(
-    ("limit", "status", "says"),
-    [("gap=0.9", 0, ""), ("gap=0.05", 3, "above the limit of 0.05"), ("xu_raginsky=9", 3, "unavailable")],
+    ("limit", "status", "code"),
+    [("gap=0.9", 0, "gate_passed"), ("gap=0.05", 3, "gate_failed"), ("xu_raginsky=9", 3, "gate_unavailable")],
 )
-def test_a_limit_sets_the_exit_status_after_saving(tmp_path, limit, status, says):
+def test_a_limit_sets_the_exit_status_after_saving(tmp_path, limit, status, code):
     done = invoke(*TREE, "--fail-above", limit, "--out", "r.json")
-    assert done.exit_code == status and says in done.stderr and (tmp_path / "r.json").exists()
+    [gate] = json.loads((tmp_path / "r.json").read_text())["gates"]
+    assert (done.exit_code, gate["reason_code"], gate["reason"] in done.stderr) == (status, code, status == 3)
 
 
 def test_a_limit_is_held_against_the_upper_end():
@@ -56,22 +56,22 @@ def test_a_limit_is_held_against_the_upper_end():
 
 
 @pytest.mark.parametrize("limit", ["gaps=0.1", "gap", "gap=nan"])
-def test_a_bad_limit_is_refused(limit):
-    with pytest.raises(InputError, match="--fail-above"):
+def test_a_bad_limit_is_refused(limit, refused):
+    with refused("bad_gate"):
         invoke(*TREE, "--fail-above", limit)
 
 
-def test_compare_takes_models_with_their_settings():
+def test_compare_takes_models_with_their_settings(refused):
     models = ("--model", "dummy", "--model", "tree max_depth=2")
     found = json.loads(invoke("compare", "t.csv", "--target", "y", *models, "--budget", "10", "--json").stdout)
     assert found["differences"][0]["test"]["low"] * found["differences"][0]["test"]["high"] > 0
     assert "max_depth=2" in found["reports"]["tree max_depth=2"]["setup"]["learner"]
-    with pytest.raises(InputError, match="at least twice"):
+    with refused("too_few_models"):
         invoke("compare", "t.csv", "--target", "y", "--model", "tree")
 
 
-def test_slices_that_split_a_group_are_refused_before_training(tmp_path):
-    with pytest.raises(InputError, match="varies within a group"):
+def test_slices_that_split_a_group_are_refused_before_training(tmp_path, refused):
+    with refused("slice_splits_group"):
         invoke(*TREE, "--groups", "site", "--by", "x", "--store", "runs")
     assert not (tmp_path / "runs").exists()
 

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mitrain import InputError
+from mitrain.cli.options import FileFormat
 from mitrain.cli.tables import cells
-from mitrain.cli.tables.cells import ReadOptions
 from mitrain.cli.tables.columns import read_table
 
 HEADER = ["income", "weight", "label"]
@@ -42,7 +42,7 @@ def read(tmp_path_factory):
 
     def read(content, name="t.csv", target="label", drop=(), **reading):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(folder / name, [target], ReadOptions(**reading), drop=drop)
+        return read_table(folder / name, [target], FileFormat(**reading), drop=drop)
 
     return read
 
@@ -88,28 +88,33 @@ def test_saved_forms_give_the_clean_table(read, content, how, first_line):
 
 
 @pytest.mark.parametrize(
-    ("content", "how", "message"),
+    ("content", "how", "code", "fields"),
     [
-        (DOTTED, {}, "'1.250' at line 3.*--thousands"),
-        ("a|label\n" + "980|x\n" * 2100 + "1.250|y\n", {}, "'1.250' at line 2102"),
-        (text_of(ROWS), {"target": "yes"}, "looks like data.*--header 0"),
-        (text_of(ROWS), {"target": "82"}, "looks like data.*--header 0"),
-        (text_of(ROWS), {"target": "3"}, "--header 0"),
-        ("w,label\n" + "".join(f"{50 + i} {'kg' if i % 3 else 'lb'},x\n" for i in range(12)), {}, r"units \(kg, lb\)"),
-        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {"name": "t.csv.gz"}, "cannot be read"),
-        (ARFF + "{0 980, 2 no}\n", {"name": "t.arff"}, "dense"),
-        (CLEAN.replace("1700,", ""), {}, "Line 4 .* fewer"),
-        (CLEAN.replace("\n", ",\n").replace("1700,", ""), {}, "Line 4 .* fewer"),
-        ("id," + CLEAN, {}, "Line 2 .* fewer"),
-        (ARFF + "1,2,no\n3,yes\n", {"name": "t.arff"}, "Line 8 .* fewer"),
-        (ARFF + "1,2,no\n3,4,'yes\n", {"name": "t.arff"}, "Line 8 .* more"),
-        ("a,label\n1,Aa\n2,aa\n", {}, "only in case.*--text"),
-        ('a,label\n"1,3",x\n2,y\n', {}, "not plain"),
-        ("a,label\n1.5,x,9\n2.5,y,8\n", {}, "more values"),
+        (DOTTED, {}, "unclear_marks", {"cell": "1.250", "at": 3}),
+        ("a|label\n" + "980|x\n" * 2100 + "1.250|y\n", {}, "unclear_marks", {"at": 2102}),
+        (text_of(ROWS), {"target": "yes"}, "header_like_data", {}),
+        (text_of(ROWS), {"target": "82"}, "header_like_data", {}),
+        (text_of(ROWS), {"target": "3"}, "no_header", {}),
+        (
+            "w,label\n" + "".join(f"{50 + i} {'kg' if i % 3 else 'lb'},x\n" for i in range(12)),
+            {},
+            "mixed_units",
+            {"units": "kg, lb"},
+        ),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {"name": "t.csv.gz"}, "broken_file", {}),
+        (ARFF + "{0 980, 2 no}\n", {"name": "t.arff"}, "sparse_arff", {}),
+        (CLEAN.replace("1700,", ""), {}, "misfit_line", {"line": 4}),
+        (CLEAN.replace("\n", ",\n").replace("1700,", ""), {}, "misfit_line", {"line": 4}),
+        ("id," + CLEAN, {}, "misfit_line", {"line": 2}),
+        (ARFF + "1,2,no\n3,yes\n", {"name": "t.arff"}, "misfit_line", {"line": 8}),
+        (ARFF + "1,2,no\n3,4,'yes\n", {"name": "t.arff"}, "misfit_line", {"line": 8}),
+        ("a,label\n1,Aa\n2,aa\n", {}, "cased_codes", {}),
+        ('a,label\n"1,3",x\n2,y\n', {}, "dressed_numbers", {}),
+        ("a,label\n1.5,x,9\n2.5,y,8\n", {}, "misfit_line", {}),
     ],
 )
-def test_doubts_are_put_to_the_user(read, content, how, message):
-    with pytest.raises(InputError, match=message):
+def test_doubts_are_put_to_the_user(read, content, how, code, fields, refused):
+    with refused(code, **fields):
         read(content, **how)
 
 
@@ -150,18 +155,18 @@ def test_dates_of_any_year_count_days(read):
     assert table.frame["day"].tolist() == pytest.approx([(day - date(1970, 1, 1)).days for day in days], abs=1e-6)
 
 
-def test_a_packed_file_is_held_to_the_limit_unpacked(read, monkeypatch):
+def test_a_packed_file_is_held_to_the_limit_unpacked(read, monkeypatch, refused):
     monkeypatch.setitem(cells.LIMITS, "bytes", 1000)
-    with pytest.raises(InputError, match="the limit is"):
+    with refused("table_too_large"):
         read(gzip.compress(CLEAN.encode() * 100), "t.csv.gz")
 
 
-def test_formulas_need_saved_values(read):
+def test_formulas_need_saved_values(read, refused):
     book, saved, calculated = openpyxl.Workbook(), io.BytesIO(), io.BytesIO()
     for row in [["Title"], HEADER, *ROWS[:2], ['=IF(1,"",2)', 71, "yes"], [], ["Source: survey"]]:
         book.active.append(row)
     book.save(saved)
-    with pytest.raises(InputError, match=r"'income' has formulas.*row 5"):
+    with refused("unsaved_formulas", name="income", at=5):
         read(saved.getvalue(), "t.xlsx")
     assert read(saved.getvalue(), "t.xlsx", drop=["income"]).frame["weight"].tolist() == [82, 64, 71]
     with zipfile.ZipFile(saved) as source, zipfile.ZipFile(calculated, "w") as target:
@@ -246,10 +251,10 @@ def test_libsvm_text_is_numbers(read, name, how):
     assert read("1 12:30 14:45\n0 9:15 10:00\n", "t.txt", header=0, target="1").kinds["column 2"] == "text"
 
 
-def test_parquet_vectors_become_columns(read):
+def test_parquet_vectors_become_columns(read, refused):
     frame = read(pd.DataFrame({"v": [[1, 2], None], "label": [0, 1]}).to_parquet(), "t.parquet").frame
     assert frame.fillna(-1).to_dict("list") == {"label": [0, 1], "v_0": [1, -1], "v_1": [2, -1]}
-    with pytest.raises(InputError, match="one length"):
+    with refused("uneven_lists"):
         read(pd.DataFrame({"v": [[1, 2], [3]], "label": [0, 1]}).to_parquet(), "t.parquet")
 
 
@@ -280,17 +285,17 @@ def test_a_stray_cell_costs_one_row_and_one_column(read):
     ],
     ids=range(7),
 )
-def test_each_limit_holds(read, monkeypatch, content, name, limit):
+def test_each_limit_holds(read, monkeypatch, content, name, limit, refused):
     monkeypatch.setitem(cells.LIMITS, limit, 1000)
-    with pytest.raises(InputError, match="the limit is 1,000"):
+    with refused("table_too_large", limit=1000):
         read(content, name)
 
 
 @pytest.mark.parametrize("style", [{}, {"use_dictionary": False, "column_encoding": {"label": "DELTA_BYTE_ARRAY"}}])
-def test_parquet_text_is_held_to_the_limit_decoded(read, monkeypatch, style):
+def test_parquet_text_is_held_to_the_limit_decoded(read, monkeypatch, style, refused):
     monkeypatch.setitem(cells.LIMITS, "bytes", 100_000)
     monkeypatch.setattr(pd, "read_parquet", None)
-    with pytest.raises(InputError, match="the limit is"):
+    with refused("table_too_large"):
         read(pd.DataFrame({"label": ["a" * 1000] * 1000}).to_parquet(**style), "t.parquet")
 
 

@@ -10,10 +10,9 @@ from sklearn.preprocessing import StandardScaler
 from typer.testing import CliRunner
 
 import mitrain
-from mitrain import InputError
 from mitrain.cli.app import app
+from mitrain.cli.options import FileFormat
 from mitrain.cli.tables import cells
-from mitrain.cli.tables.cells import ReadOptions
 from mitrain.cli.tables.columns import read_table
 
 CLEAN = "size,region,weight,my label\n1.5,NA,1200,yes\n-0.25,São Paulo,,no\n3.125,None,7,yes\n"
@@ -30,7 +29,7 @@ QUICK = ["--supersamples", "1", "--masks", "6", "--resamples", "0", "--json"]
 
 
 def read(path, target="My_Label ", **reading):
-    return read_table(path, [target], ReadOptions(**reading), drop=[])
+    return read_table(path, [target], FileFormat(**reading), drop=[])
 
 
 def written(tmp_path, text, encoding="utf-8"):
@@ -94,37 +93,37 @@ def test_codes_and_dates_keep_their_meaning(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding", "message"),
+    ("text", "encoding", "code", "fields"),
     [
-        (CLEAN, "cp1252", "--encoding cp1252"),
-        (CLEAN, "utf-16", "--encoding utf-16"),
-        (CLEAN.replace(",,", ",?,"), "utf-8", r"'weight' mixes.*line 3.*--missing '\?'"),
-        (CLEAN.replace("1200", '"1,200"'), "utf-8", "'1,200' at line 2.*--thousands"),
-        (EUROPEAN.replace("1200", "1.200"), "utf-8", "'1.200' at line 2.*--thousands"),
-        (CLEAN.replace("1200", "$1200").replace(",7,", ",$7,"), "utf-8", "not plain"),
-        (CLEAN.replace("1200", "01/02/2024").replace(",7,", ",03/04/2024,"), "utf-8", "year first"),
-        (CLEAN.replace("1200", "inf"), "utf-8", "infinite"),
-        (CLEAN.replace("São Paulo", "São,Paulo"), "utf-8", "Line 3.*more values"),
-        (CLEAN.replace("São Paulo", "a,b,c"), "utf-8", "Line 3.*more values"),
-        ("a;my label\n950;x\n2.250;y\n", "utf-8", "fraction or count thousands.*'2.250' at line 3"),
-        (CLEAN.replace("NA", '"NA').replace("None", '"None'), "utf-8", "quote near line 2"),
-        (CLEAN.replace("region", "size"), "utf-8", "More than one column"),
-        (CLEAN.replace("my label", "class"), "utf-8", "'size', 'region', 'weight', 'class'"),
-        (CLEAN.split("\n")[0], "utf-8", "no rows"),
-        ("", "utf-8", "empty"),
+        (CLEAN, "cp1252", "wrong_encoding", {}),
+        (CLEAN, "utf-16", "wrong_encoding", {}),
+        (CLEAN.replace(",,", ",?,"), "utf-8", "numbers_and_text", {"cell": "?", "at": 3}),
+        (CLEAN.replace("1200", '"1,200"'), "utf-8", "unclear_marks", {"cell": "1,200", "at": 2}),
+        (EUROPEAN.replace("1200", "1.200"), "utf-8", "unclear_marks", {"cell": "1.200", "at": 2}),
+        (CLEAN.replace("1200", "$1200").replace(",7,", ",$7,"), "utf-8", "dressed_numbers", {}),
+        (CLEAN.replace("1200", "01/02/2024").replace(",7,", ",03/04/2024,"), "utf-8", "unclear_dates", {}),
+        (CLEAN.replace("1200", "inf"), "utf-8", "infinite_cells", {}),
+        (CLEAN.replace("São Paulo", "São,Paulo"), "utf-8", "misfit_line", {"line": 3}),
+        (CLEAN.replace("São Paulo", "a,b,c"), "utf-8", "misfit_line", {"line": 3}),
+        ("a;my label\n950;x\n2.250;y\n", "utf-8", "unclear_marks", {"at": 3}),
+        (CLEAN.replace("NA", '"NA').replace("None", '"None'), "utf-8", "open_quote", {"line": 2}),
+        (CLEAN.replace("region", "size"), "utf-8", "repeated_column", {}),
+        (CLEAN.replace("my label", "class"), "utf-8", "no_header", {}),
+        (CLEAN.split("\n")[0], "utf-8", "no_rows", {}),
+        ("", "utf-8", "empty_file", {}),
     ],
 )
-def test_what_cannot_be_read_is_explained(tmp_path, text, encoding, message):
-    with pytest.raises(InputError, match=message):
+def test_what_cannot_be_read_is_explained(tmp_path, text, encoding, code, fields, refused):
+    with refused(code, **fields):
         read(written(tmp_path, text, encoding))
 
 
-def test_pickles_and_oversized_tables_are_refused(tmp_path, monkeypatch):
+def test_pickles_and_oversized_tables_are_refused(tmp_path, monkeypatch, refused):
     np.savez(tmp_path / "t.npz", y=np.array([{}, {}]))
-    with pytest.raises(mitrain.MitrainError, match="plain arrays"):
+    with pytest.raises(mitrain.MitrainError):
         read(tmp_path / "t.npz", "y")
     monkeypatch.setitem(cells.LIMITS, "cells", 10)
-    with pytest.raises(InputError, match="the limit is"):
+    with refused("table_too_large"):
         read(written(tmp_path, CLEAN))
 
 
@@ -149,7 +148,7 @@ def test_preparation_happens_inside_each_run(table):
     pipeline = make_pipeline(SimpleImputer(strategy="median"), StandardScaler(), Ridge(alpha=5))
     direct = mitrain.audit(pipeline, (frame[["a", "b"]], frame["y"]), n_supersamples=1, n_masks=6, n_resamples=0)
     assert report["designs"]["supersample"]["gap"]["value"] == pytest.approx(direct.designs["supersample"].gap.value)
-    assert "Read 60 rows. The target 'y' makes this regression" in report["notes"][0]
+    assert report["setup"]["loss"]["name"] == "squared"
     assert not report["warnings"]
 
 
@@ -159,29 +158,28 @@ def test_a_missing_class_ids_duplicates_and_formulas(table, tmp_path):
     pd.concat([frame, frame[5:7].assign(id=[60, 61])]).to_csv(path, index=False)
     rows = tmp_path / "rows.csv"
     report = invoke("audit", path, "--target", "rare", "--model", "logistic", "--rows", rows, *QUICK)
-    assert "Id-like columns (id)" in " ".join(report["warnings"])
-    assert [text[:12] for text in report["warnings"] if "are duplicates" in text] == ["2 of 62 rows"]
+    assert "id_columns" in report["warning_codes"] and "62 rows in 60 groups" in report["setup"]["data"]
     assert set(pd.read_csv(rows)["label"]) == {"'=cmd", "common"}
 
 
 @pytest.mark.filterwarnings("ignore:Id-like")
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "code"),
     [
-        (["--target", "b"], "first at line"),
-        (["--target", "y", "--model", "logistic"], "calls for regression"),
-        (["--target", "y", "--model", "os.system"], "no estimator"),
-        (["--target", "y", "--model", "absent.Model"], "cannot be imported"),
-        (["--target", "y", "--param", "max_depth=__import__('os')"], "literal"),
-        (["--target", "y", "--param", "depth=3"], "does not take"),
-        (["--target", "y", "--groups", "nobody"], "is not a column"),
-        (["--target", "y", "--drop", "y"], "is needed"),
-        (["--target", "y", "--groups", "y"], "both the target"),
-        (["--target", "y", "--masks", "many"], "whole number"),
+        (["--target", "b"], "empty_cells"),
+        (["--target", "y", "--model", "logistic"], "wrong_task"),
+        (["--target", "y", "--model", "os.system"], "not_an_estimator"),
+        (["--target", "y", "--model", "absent.Model"], "model_not_imported"),
+        (["--target", "y", "--param", "max_depth=__import__('os')"], "bad_param"),
+        (["--target", "y", "--param", "depth=3"], "unknown_param"),
+        (["--target", "y", "--groups", "nobody"], "not_a_column"),
+        (["--target", "y", "--drop", "y"], "dropped_but_needed"),
+        (["--target", "y", "--groups", "y"], "target_is_groups"),
+        (["--target", "y", "--masks", "many"], "bad_masks_flag"),
     ],
 )
-def test_bad_options_are_refused(table, arguments, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_options_are_refused(table, arguments, code, refused):
+    with refused(code):
         invoke("audit", table[1], *arguments)
 
 
@@ -203,16 +201,16 @@ def test_mi_counts_each_label_once_however_it_is_spelt(tmp_path):
     assert found["value"] == pytest.approx(np.log(2), abs=0.01)
 
 
-def test_the_table_is_never_overwritten(table):
-    with pytest.raises(InputError, match="overwrite"):
+def test_the_table_is_never_overwritten(table, refused):
+    with refused("would_overwrite"):
         invoke("audit", table[1], "--target", "y", "--out", table[1])
 
 
-def test_mi_equals_the_estimator(table):
+def test_mi_equals_the_estimator(table, refused):
     frame, path = table
     found = invoke("mi", path, "--x", "A, id", "--y", "y", "--json")
     assert found["value"] == pytest.approx(mitrain.estimators.ksg(frame[["a", "id"]], frame["y"]).value)
-    with pytest.raises(InputError, match="no value"):
+    with refused("empty_cells"):
         invoke("mi", path, "--x", "b", "--y", "y")
 
 

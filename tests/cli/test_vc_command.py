@@ -30,25 +30,29 @@ def test_json_flags_the_leaky_erm():
     assert (report["verdict"], report["cap"]) == ("above", pytest.approx(math.log(1 + 20 + 190)))
 
 
-def test_a_finite_class_comes_from_a_file(tmp_path):
+def test_a_finite_class_comes_from_a_file(tmp_path, refused):
     (path := tmp_path / "class.csv").write_text("0,0,1\n0,1,1\n1,0,0\n1,1,0\n")
     assert json.loads(run("finite --n 4 --supersamples 2 --json --predictions", path))["setup"]["dimension"] == 2
     for text in ("", "a,b\n0,1\n"):
         path.write_text(text)
-        with pytest.raises(InputError, match="Cannot read"):
+        with refused("bad_predictions"):
             run("finite --predictions", path)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "code"),
     [
-        ("circles", "Choose one of"),
-        ("thresholds --k 2", "--k does not apply"),
-        ("finite", "needs --predictions"),
-        ("thresholds --n 40 --masks all", "Enumerating asks for"),
-        ("thresholds --noise 0.5", "below 0.5"),
+        ("circles", "no_class_called"),
+        ("thresholds --k 2", "stray_flag"),
+        ("finite", "needs_predictions"),
+        ("thresholds --n 40 --masks all", "too_many_fits"),
     ],
 )
-def test_bad_options_are_refused(arguments, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_options_are_refused(arguments, code, refused):
+    with refused(code):
         run(arguments)
+
+
+def test_noise_that_leaves_no_signal_is_refused():
+    with pytest.raises(InputError):
+        run("thresholds --noise 0.5")

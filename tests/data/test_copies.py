@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 import mitrain
-from mitrain.cli.table_commands import FileFormat, Roles
+from mitrain.cli.table_commands import FileFormat, Roles, read_problems
 from mitrain.data.copies import relatives
 from mitrain.data.sources import Table
 
@@ -144,6 +144,6 @@ def test_the_command_line_groups_by_an_id_that_repeats_but_not_by_a_blank_one(tm
     ids = ["" if each < 2 else f"p{each}" for each in ORIGINAL]
     pd.DataFrame({"x": np.sin(np.arange(200)), "id": ids, "y": Y[ORIGINAL]}).to_csv(tmp_path / "t.csv", index=False)
     roles = Roles(target="y", ids="id", ungrouped=ungrouped)
-    [problem] = roles.problems(roles.read(tmp_path / "t.csv", FileFormat()), [["tree"]], None)
+    _, [problem] = read_problems(tmp_path / "t.csv", FileFormat(), roles, [["tree"]], None)
     expected = firsts([name or place for place, name in enumerate(ids)])
     assert problem.groups is False if ungrouped else problem.groups.firsts.tolist() == expected

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from mitrain.document import Document, Table, cell_text, printable
-from mitrain.errors import InputError
 from mitrain.estimate import Interval
 from mitrain.render import exports
 from mitrain.render.terminal import plain_text
@@ -84,7 +83,7 @@ def test_latex_escapes_text_and_sets_numbers(result):
     assert source.isascii()
     assert r"$0.33$ $(0.00$ to $\infty)$" in source
     assert "$12{,}345$" in source
-    assert r"{}[first] \\" in exports.latex(one_table(["[first]"]))
+    assert r"\raggedright [first] \tabularnewline" in exports.latex(one_table(["[first]"]))
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
@@ -107,9 +106,9 @@ def test_json_is_the_dictionary(result, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("a.pdf", ".html, .json"), ("no/a.md", "does not exist"), ("a", "format")]
+    ("name", "code"), [("a.pdf", "unknown_suffix"), ("no/a.md", "no_such_folder"), ("a", "unknown_suffix")]
 )
-def test_a_bad_destination_is_refused(result, tmp_path, name, message):
-    with pytest.raises(InputError, match=message):
+def test_a_bad_destination_is_refused(result, tmp_path, name, code, refused):
+    with refused(code):
         result.save(tmp_path / name)
     assert not list(tmp_path.iterdir())

@@ -1,5 +1,4 @@
 import math
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 from mitrain import figures
-from mitrain.document import Curve, Curves, Histogram, Mark, Marks
+from mitrain.document import Curve, Curves, Histogram, Mark, Marks, rounded_up
 from mitrain.errors import InputError
 from mitrain.estimate import Interval
 from mitrain.render import drawing
@@ -96,20 +95,20 @@ def test_a_sweeps_headline_chart_and_table_of_gaps_share_a_design(table_report):
         (measured,) = (curve for curve in document.charts[1].curves if curve.baseline)
         assert list(measured.y) == gaps == [row[2] for row in document.tables[1].rows]
         assert "supersample" in measured.label
-        assert "Use the supersample gap" in document.tables[2].notes[0]
+        assert document.tables[2].notes[0].fields["lead"] == "supersample"
 
 
 def test_the_first_chart_has_the_measured_losses_and_the_quoted_bound(table_report, function_report, ax):
-    for report, why in ((table_report, "trained rows included"), (function_report, "only by chance")):
+    for report, why in ((table_report, "gaps_of_table"), (function_report, "gaps_by_chance")):
         ax.clear()
         drawn = " ".join(text.get_text() for text in figures.chart(report, ax=ax).texts)
-        quoted = re.search(r"at most ([\d.]+)", report.conclusion)[1]
+        quoted = rounded_up(report.bounds[report.headline].high)
         assert f"≤ {quoted})" in drawn
         for measured in vars(report.risks).values():
             assert f"{measured.value:.3g}" in drawn
         for chart in report._document().charts[:2]:
             gaps = [mark for mark in chart.marks if mark.label == "Measured gap"]
-            assert (why in chart.caption) == (len(gaps) == 2)
+            assert (why in [getattr(part, "code", "") for part in chart.caption.fields["text"]]) == (len(gaps) == 2)
         assert len(gaps) == 2
 
 
@@ -125,14 +124,14 @@ def test_any_chart_is_found_by_its_title_and_gets_a_figure(result):
     assert ax.get_ylabel() == "Examples"
 
 
-def test_a_missing_figure_says_what_to_do(table_report, result):
-    with pytest.raises(InputError, match="yield"):
+def test_a_missing_figure_says_what_to_do(table_report, result, refused):
+    with refused("figure_needs_checkpoints"):
         figures.checkpoints(table_report.checkpoints[0])
-    with pytest.raises(InputError, match="'Lines', 'Spread'"):
+    with refused("no_such_chart"):
         figures.chart(result, "ladder")
-    with pytest.raises(InputError, match=r"mitrain\.audit"):
+    with refused("figure_of_other", maker="mitrain.audit"):
         figures.ladder(result)
-    with pytest.raises(InputError, match=r"mitrain\.sweep"):
+    with refused("figure_of_other", maker="mitrain.sweep"):
         figures.sweep(table_report)
 
 

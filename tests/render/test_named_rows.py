@@ -31,7 +31,7 @@ def names_rows(text):
 
 
 @pytest.mark.parametrize("make", RESULTS.values(), ids=RESULTS)
-def test_only_rows_true_names_rows(make, tmp_path, monkeypatch):
+def test_only_rows_true_names_rows(make, tmp_path, monkeypatch, refused):
     result = make()
     # Drawing is slow, so the charts are checked as data.
     monkeypatch.setattr(drawing, "svg", lambda *_: "")
@@ -41,7 +41,7 @@ def test_only_rows_true_names_rows(make, tmp_path, monkeypatch):
     assert not any(map(names_rows, [*texts, str(result), result._repr_html_()]))
     for suffix in ("html", "md", "tex", "csv"):
         assert names_rows(result.save(tmp_path / f"b.{suffix}", rows=True).read_text(encoding="utf-8"))
-    with pytest.raises(mitrain.InputError, match="rows is 'no'"):
+    with refused("bad_rows_flag"):
         result.save(tmp_path / "c.html", rows="no")
 
 

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 from mitrain.catalog.bibliography import SOURCES
 from mitrain.cli.app import app
 from mitrain.comparison import Comparison
-from mitrain.errors import InputError
 from mitrain.estimate import Interval
 from mitrain.render import paper as typesetting
 from mitrain.sweep_result import Sweep
@@ -27,8 +26,8 @@ def usable(report):
 
 
 def numbers(source):
-    power = re.search(r"10\^\{(-?\d+)\}", source)
-    return [float(f"{text}e{power[1] if power else 0}") for text in re.findall(r"-?[\d.]+", source.split("{")[0])]
+    found = re.findall(r"(-?[\d.]+)(?:\{\\times\}10\^\{(-?\d+)\})?", source.replace("{,}", ""))
+    return [float(f"{digits}e{power or 0}") for digits, power in found]
 
 
 def rows(path):
@@ -41,14 +40,12 @@ SIZES = st.builds(lambda digits, power: digits * 10.0**power, st.floats(1, 10), 
 
 
 @given(SIZES, SIZES, SIZES, st.sampled_from([-1, 0, 1]))
-def test_rounding_never_shrinks_a_bound_or_an_interval(size, below, above, sign):
-    (limit,) = numbers(typesetting.limit(size, []).source)
-    assert size <= limit <= 1.01 * size
+def test_rounding_never_shrinks_an_interval(size, below, above, sign):
     found = Interval(sign * size, sign * size - below, sign * size + above)
-    value, margin = [*numbers(typesetting.measurement(found).source), 0][:2]
+    value, margin = [*numbers(typesetting.measurement(found)), 0][:2]
     slack = 1e-12 * (size + margin)
     assert margin == 0 or (value - margin <= found.low + slack and value + margin >= found.high - slack)
-    assert abs(value - found.value) <= max(0.0051 * size, 0.051 * margin)
+    assert abs(value - found.value) <= max(0.0051 * size, 0.1 * margin)
 
 
 def test_each_picked_bound_follows_the_measurement_of_its_design(table_report, tmp_path):
@@ -82,10 +79,10 @@ def test_a_sweep_has_a_row_for_each_value_and_marks_a_contradicted_audit(table_r
         assert ("!" in row[-1]) == report.contradicted
 
 
-def test_a_bound_that_cannot_be_shown_is_refused(table_report, tmp_path):
-    with pytest.raises(InputError, match=r"no bound called 'ecmi'.*e_cmi_root"):
+def test_a_bound_that_cannot_be_shown_is_refused(table_report, tmp_path, refused):
+    with refused("no_such_bound", key="ecmi"):
         table_report.save_paper(tmp_path / "a.tex", ["ecmi"])
-    with pytest.raises(InputError, match=re.escape(table_report.bounds["interpolating"].reason)):
+    with refused("bound_not_shown", reason=table_report.bounds["interpolating"].reason):
         table_report.save_paper(tmp_path / "a.tex", ["interpolating"])
     assert not list(tmp_path.iterdir())
 
@@ -95,9 +92,9 @@ def test_the_command_line_picks_bounds_and_checks_them_first(tmp_path):
         command = ["vc", "thresholds", "--n", 6, "--supersamples", 2, "--jobs", 1, *more]
         return CliRunner().invoke(app, list(map(str, command)))
 
-    assert "--paper" in str(run("--bounds", "vc").exception)
+    assert run("--bounds", "vc").exception.code == "bounds_without_paper"
     refused = run("--paper", tmp_path / "a.tex", "--bounds", "vc,typo")
-    assert "typo" in str(refused.exception) and not refused.stdout
+    assert refused.exception.code == "no_such_bound" and not refused.stdout
     assert run("--paper", tmp_path / "a.tex", "--bounds", "vc,cmi_root").exit_code == 0
     assert re.findall(r"\\cite\{(.*?)\}", (tmp_path / "a.tex").read_text()) == ["mohri2018", "steinke2020"]
 

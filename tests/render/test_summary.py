@@ -100,9 +100,9 @@ def test_each_bound_stands_beside_its_own_n_and_gap_and_is_rounded_up():
     assert [row[0] for row in rows][:3] == ["I(W;S)", "I(W;Zi)", "e-CMI"]
     for key, row in (("xu_raginsky", rows[0]), (report.headline, rows[-1])):
         bound = report.bounds[key]
-        assert int(row[1]) == report.runs.n_of(bound.design)
+        assert int(row[2]) == report.runs.n_of(bound.design)
         assert float(row[3]) == pytest.approx(100 * report.designs[bound.design].gap.value, abs=0.05)
-        assert 100 * bound.high <= float(row[4]) <= 110 * bound.high
+        assert 100 * bound.high <= float(row[4].split()[0]) <= 110 * bound.high
     withdrawn = replace(report, contradicted=True, headline=None)._document().summary[0].rows
     assert not any(re.search(r"\d", row[4]) for row in withdrawn)
 
@@ -176,4 +176,10 @@ def test_a_pipeline_goes_by_its_last_step():
     voting = VotingClassifier([("a", GaussianNB()), ("b", DecisionTreeClassifier(max_depth=2))])
     for last in (GaussianNB(), voting):
         name = " ".join(repr(make_pipeline(StandardScaler(), last)).split())
-        assert summary.short_name(name).partition("(")[0] == type(last).__name__
+        assert summary.short_name(name) in ("GaussianNB()", "VotingClassifier(…)")
+    assert summary.short_name("x" * 50) == "x" * 40 + "…"
+
+
+def test_information_says_whether_it_is_of_the_whole_sample():
+    amounts = [row[1] for row in audited("table")._document().summary[0].rows]
+    assert amounts[0].endswith(" total") and all(amount.endswith("/row") for amount in amounts[1:])

@@ -5,9 +5,9 @@ import io
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, zip_longest
+from itertools import islice, repeat, zip_longest
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -15,29 +15,20 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
+from mitrain.cli.options import FileFormat
 from mitrain.errors import InputError, listed
 from mitrain.notices import Notice
 
 LIMITS = {"bytes": 500_000_000, "cells": 50_000_000, "rows": 10_000_000, "columns": 500_000, "line": 20_000_000}
 HEADER_ROWS = 30
 NUMBER = re.compile(r"(?i)[-+]?((\d++\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)")
-_NO_HEADER = "If the file has no header, pass --header 0 and give columns by number, from 1."
+_PREVIEW_ROWS = 2000
+_SEPARATORS = (",", ";", "\t", "|")
+_ATTRIBUTE = re.compile(r"""(?i)\s*@attribute\s+(?:'(.+?)'|"(.+?)"|([^\s{]+))\s*(\{?)""")
+# A comment, a value in either kind of quote, a bare value, or an open quote, which then counts as a value too many.
+_ARFF_VALUE = re.compile(r"""%.*|'((?:\\.|[^'\\])*+)'|"((?:\\.|[^"\\])*+)"|(['"]|[^\s,%]+)""")
 
 Rows = Sequence[Sequence[Any]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    """The command-line options that say how a file is written."""
-
-    sep: str | None = None
-    header: int | None = None
-    decimal: str | None = None
-    thousands: str | None = None
-    encoding: str = "utf-8-sig"
-    sheet: str | None = None
-    missing: Sequence[str] = ()
-    text: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -62,8 +53,8 @@ def column_named(name: str, columns: Iterable[Any]) -> str:
     names = [str(column) for column in columns]
     matches = [name] if name in names else [names[at] for at in positions_of([name], names)]
     if len(matches) != 1:
-        problem = "matches more than one column" if matches else "is not a column"
-        raise InputError(f"{name!r} {problem}. Give one of: {listed([*map(repr, matches or names)], 30)}.")
+        choices = listed([*map(repr, matches or names)], 30)
+        raise InputError(Notice("several_columns" if matches else "not_a_column", name=name, choices=choices))
     return matches[0]
 
 
@@ -76,7 +67,7 @@ def _plain(name: Any) -> str:
     return "".join(normalize("NFC", str(name)).replace("\ufeff", "").replace("_", " ").split()).casefold()
 
 
-def header_row(rows: Rows, wanted: str, reading: ReadOptions) -> int | None:
+def header_row(rows: Rows, wanted: str, reading: FileFormat) -> int | None:
     """Return the header's index: the first row that names `wanted` and is no title. -1: --header 0. None: no match."""
     if reading.header is not None:
         return reading.header - 1 if reading.header <= len(rows) and any(map(width, rows)) else None
@@ -92,16 +83,12 @@ def width(row: Sequence[Any]) -> int:
 
 def no_header(path: Path, wanted: str, rows: Iterable[Sequence[Any]], option: str) -> InputError:
     widest = max(rows, key=width, default=())
-    if not width(widest):
-        return InputError(f"{path.name} is empty. It needs a header and rows.")
-    return InputError(
-        f"No header in the first {HEADER_ROWS} rows of {path.name} names the column {wanted!r}. The likeliest "
-        f"header has: {listed([repr(str(cell).strip()[:40]) for cell in widest], 30)}. Give one of these names, or "
-        f"{option}. {_NO_HEADER}"
-    )
+    names = listed([repr(str(cell).strip()[:40]) for cell in widest], 30)
+    code = "no_header" if width(widest) else "empty_file"
+    return InputError(Notice(code, rows=HEADER_ROWS, file=path.name, wanted=wanted, names=names, option=option))
 
 
-def header_of(rows: Rows, at: int, wanted: str, reading: ReadOptions) -> Sequence[Any]:
+def header_of(rows: Rows, at: int, wanted: str, reading: FileFormat) -> Sequence[Any]:
     """The names in the header, which must not be a row of data that happens to hold the wanted name."""
     if at < 0:
         return [""] * max(map(len, rows))
@@ -112,17 +99,14 @@ def header_of(rows: Rows, at: int, wanted: str, reading: ReadOptions) -> Sequenc
     counts_up = len(steps) > 1 and steps[0] > 0 and np.allclose(steps, steps[0])
     like_data = _plain(wanted) in map(_plain, values) and 2 * len(values) > width(rows[at]) and not counts_up
     if like_data and reading.header is None:
-        raise InputError(
-            f"Row {at + 1} has {wanted!r}, but it looks like data and not like a header: {listed(rows[at], 8)}. "
-            f"{_NO_HEADER} If that row is the header, pass --header {at + 1}."
-        )
+        raise InputError(Notice("header_like_data", row=at + 1, wanted=wanted, values=listed(rows[at], 8)))
     return rows[at]
 
 
 def unique_names(header: Sequence[Any]) -> list[str]:
     names = [" ".join(str(name).lstrip("\ufeff").split()) or f"column {at + 1}" for at, name in enumerate(header)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"More than one column is named {repeated[0]!r}. Give each column its own name.")
+        raise InputError(Notice("repeated_column", name=repeated[0]))
     return names
 
 
@@ -149,22 +133,13 @@ def without_footer(cells: Cells) -> Cells:
 
 def refuse_large(path: Path, **sizes: int) -> None:
     for measure, size in sizes.items():
-        if size > LIMITS[measure]:
-            raise InputError(
-                f"{path.name} has at least {size:,} {measure.replace('line', 'characters in a line')}, and the limit "
-                f"is {LIMITS[measure]:,}. Save a part of the table, or pass arrays to mitrain in Python."
-            )
+        if size > (limit := LIMITS[measure]):
+            measure = measure.replace("line", "characters in a line")
+            raise InputError(Notice("table_too_large", file=path.name, size=size, measure=measure, limit=limit))
 
 
-_PREVIEW_ROWS = 2000
-_SEPARATORS = (",", ";", "\t", "|")
-_ATTRIBUTE = re.compile(r"""(?i)\s*@attribute\s+(?:'(.+?)'|"(.+?)"|([^\s{]+))\s*(\{?)""")
-# A comment, a value in either kind of quote, a bare value, or an open quote, which then counts as a value too many.
-_ARFF_VALUE = re.compile(r"""%.*|'((?:\\.|[^'\\])*+)'|"((?:\\.|[^"\\])*+)"|(['"]|[^\s,%]+)""")
-
-
-def read_delimited(path: Path, content: bytes, wanted: str, reading: ReadOptions) -> Cells:
-    head = list(islice(_lines(path, content, reading), max(HEADER_ROWS, reading.header or 0) + 10))
+def read_delimited(path: Path, content: bytes, wanted: str, reading: FileFormat) -> Cells:
+    head = list(islice(text_lines(content, reading), max(HEADER_ROWS, reading.header or 0) + 10))
     separators = _SEPARATORS if reading.sep is None else (reading.sep.replace("\\t", "\t"),)
     if len(separators[0]) != 1:
         raise InputError(f"--sep is {reading.sep!r}, but it must be one character, or \\t for a tab.")
@@ -185,9 +160,9 @@ def read_delimited(path: Path, content: bytes, wanted: str, reading: ReadOptions
     return _body(path, content, header_of(splits[sep], at, wanted, reading), reading, skip=at + 1, sep=sep)
 
 
-def read_arff(path: Path, content: bytes, wanted: str, reading: ReadOptions) -> Cells:
+def read_arff(path: Path, content: bytes, wanted: str, reading: FileFormat) -> Cells:
     """Split rows as Weka does, then read them as CSV. SciPy and liac-arff both fail on a comment after a row."""
-    lines, attributes, data = _lines(path, content, reading), [], io.StringIO()
+    lines, attributes, data = text_lines(content, reading), [], io.StringIO()
     for line in lines:
         data.write("\n")
         attributes += [found.groups("")] if (found := _ATTRIBUTE.match(line)) else []
@@ -198,38 +173,43 @@ def read_arff(path: Path, content: bytes, wanted: str, reading: ReadOptions) -> 
         values = [found[found.lastindex] for found in _ARFF_VALUE.finditer(line) if found.lastindex]
         writer.writerow([re.sub(r"\\(\W)", r"\1", value) for value in values] if "\\" in line else values)
     if not attributes or "\n{" in data.getvalue():
-        raise InputError(f"{path.name} does not list its attributes and write every value out. Save it as dense ARFF.")
+        raise InputError(Notice("sparse_arff", file=path.name))
     names = unique_names(["".join(name) for *name, _ in attributes])
     nominal = [name for name, (*_, brace) in zip(names, attributes, strict=True) if brace]
-    table = _body(path, data.getvalue().encode(), names, ReadOptions(text=[*reading.text, *nominal]), skip=0, sep=",")
+    as_text = FileFormat(text=[*(reading.text or ()), *nominal])
+    table = _body(path, data.getvalue().encode(), names, as_text, skip=0, sep=",")
     return replace(table, text=nominal, missing=["?"])
 
 
-def _lines(path: Path, content: bytes, reading: ReadOptions) -> Iterator[str]:
-    text = io.TextIOWrapper(io.BytesIO(content), encoding=reading.encoding)
-    while line := text.readline(LIMITS["line"] + 1):
-        refuse_large(path, line=len(line))
-        yield line
+def text_lines(content: bytes, reading: FileFormat) -> io.TextIOWrapper:
+    return io.TextIOWrapper(io.BytesIO(content), reading.encoding or "utf-8-sig")
 
 
-def _body(path: Path, content: bytes, header: Sequence[str], reading: ReadOptions, *, skip: int, sep: str) -> Cells:
+def _body(path: Path, content: bytes, header: Sequence[str], reading: FileFormat, *, skip: int, sep: str) -> Cells:
     def rows(*, strict: bool = False) -> Any:
-        return csv.reader(_lines(path, content, reading), delimiter=sep, skipinitialspace=True, strict=strict)
+        return csv.reader(text_lines(content, reading), delimiter=sep, skipinitialspace=True, strict=strict)
 
     def read(**how: Any) -> Any:
         how |= {"skipinitialspace": True, "skip_blank_lines": False, "keep_default_na": False, "skiprows": skip}
-        return pd.read_csv(io.TextIOWrapper(io.BytesIO(content), reading.encoding), sep=sep, names=range(most), **how)
+        return pd.read_csv(text_lines(content, reading), sep=sep, names=range(most), **how)
 
-    reader = rows()
-    ends, lengths, widths = np.fromiter(((reader.line_num, len(row), width(row)) for row in reader), (np.int32, 3)).T
-    starts, lengths, widths = np.append(1, ends + 1)[skip:-1], lengths[skip:], widths[skip:]
-    said = _spanning_cells(path, rows(strict=True), sep, len(header)) if ends[-1] > len(ends) else []
+    # pandas pads a short row, so each row's values are counted apart. Without quotes, its separators tell.
+    lengths = np.fromiter(map(str.count, text_lines(content, reading), repeat(sep)), np.int32) + 1
+    starts, said = np.arange(len(lengths)) + 1, list[Notice]()
+    if b'"' in content or sep == " ":
+        lengths = np.fromiter(map(len, rows()), np.int32)
+    if len(lengths) < len(starts):
+        starts, said = _first_lines(path, rows(strict=True), sep, len(header))
+    starts, lengths, widths = starts[skip:], lengths[skip:], lengths[skip:]
+    if not np.isin(lengths, (0, len(header))).all():
+        widths = np.fromiter(map(width, rows()), np.int32)[skip:]
     if not widths.any():
-        raise InputError(f"{path.name} has a header but no rows. Check that the file was saved in full.")
+        raise InputError(Notice("no_rows", file=path.name))
     refuse_large(path, columns=(most := int(lengths.max())), cells=len(lengths) * max(most, len(header)))
     # Joining chunks saves memory on a long table, but costs time for each column of a wide one.
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-        frame = read(na_values=["", "NA", "NaN", "nan"], low_memory=len(ends) > len(header))
+        # The copy gathers columns into blocks, without which each step on a wide table costs as much as reading it.
+        frame = read(na_values=["", "NA", "NaN", "nan"], low_memory=len(lengths) > len(header)).copy()
     # R writes a unique name before each row, and none above them.
     first, spilled = frame[0].dropna(), starts[widths > len(header)]
     if 1 < len(first) == len(spilled) and first.is_unique and (first.dtype.kind != "f" or (first % 1 == 0).all()):
@@ -237,32 +217,39 @@ def _body(path: Path, content: bytes, header: Sequence[str], reading: ReadOption
     names, full = unique_names(header), min(max(width(header), widths.max()), len(header))
     # Where most rows end with a separator, a row that has lost a value is still as long as the header.
     short = (widths > 0) & (widths < full) & (lengths < max(full, np.bincount(lengths[widths > 0]).argmax()))
-
-    # As numbers, a column would lose its leading zeros, the last digits of a long id, or what the dot in 1.250 means.
-    texts, floats = set(frame.select_dtypes(exclude="number")), frame.select_dtypes(float)
-    texts.update(positions_of({*reading.text, *",".join(reading.text).split(",")} - {""}, names[: frame.shape[1]]))
-    for row in islice(rows(), skip, skip + _PREVIEW_ROWS):
-        texts.update(at for at, cell in enumerate(row) if cell[:1] == "0" and cell[1:].rstrip().isdecimal())
-    sizes = np.nan_to_num(abs(floats.to_numpy()))
-    shows_point = sep == "," or ((sizes % 1 > 0) & ((sizes < 1) | (sizes != sizes.clip(0, 1000).round(3)))).any()
-    if not shows_point or sep == ";" or reading.decimal == "," or reading.thousands == ".":
-        texts.update(floats)
-    if texts:
+    if texts := _misread(frame, islice(rows(), skip, skip + _PREVIEW_ROWS), names, reading, sep):
         as_written = read(na_values=[""], usecols=list(texts), dtype=object, low_memory=False)
-        frame = pd.concat([frame.drop(columns=texts), as_written], axis=1)
-    # The copy gathers columns into blocks, without which each step on a wide table costs as much as reading it.
-    frame = frame.copy().reindex(columns=range(len(names))).set_axis(names, axis=1).set_axis(starts)
+        frame = pd.concat([frame.drop(columns=texts), as_written], axis=1).copy()
+    frame = frame.reindex(columns=range(len(names))).set_axis(names, axis=1).set_axis(starts)
     return Cells(frame, sep=sep, warnings=said, misfits=starts[short | (widths > len(names))].tolist())
 
 
-def _spanning_cells(path: Path, reader: Any, sep: str, n_columns: int) -> list[Notice]:
-    """Return a warning if the cells that span lines all look like rows. Raise for an unclosed quote."""
-    start, like_rows = 1, {}
+def _misread(frame: pd.DataFrame, head: Iterable[list[str]], names: list[str], reading: FileFormat, sep: str) -> Any:
+    """Return the columns that pandas may have changed: by a leading zero, a word such as NA, or the dot in 1.250."""
+    others, floats = frame.select_dtypes(exclude="number"), frame.select_dtypes(float)
+    found = {at for at, column in others.items() if column.hasnans or pd.api.types.infer_dtype(column) != "string"}
+    if texts := reading.text:
+        found.update(positions_of({*texts, *",".join(texts).split(",")} - {""}, names[: frame.shape[1]]))
+    for row in (row for row in head if re.search(r"\n0\d", "\n".join(["", *row]))):
+        found.update(at for at, cell in enumerate(row) if cell[:1] == "0" and cell[1:].rstrip().isdecimal())
+    if sep == ";" or reading.decimal == "," or reading.thousands == ".":
+        return found.union(floats)
+    if sep == ",":
+        return found
+    sizes = np.nan_to_num(abs(floats.to_numpy()))
+    shows_point = ((sizes % 1 > 0) & ((sizes < 1) | (sizes != sizes.clip(0, 1000).round(3)))).any()
+    return found if shows_point else found.union(floats)
+
+
+def _first_lines(path: Path, reader: Any, sep: str, n_columns: int) -> tuple[Any, list[Notice]]:
+    """Return the line on which each row starts, and a warning if the cells that span lines all look like rows."""
+    starts, like_rows = [1], {}
     try:
         for row in reader:
-            if breaks := reader.line_num - start:
-                like_rows[start] = "".join(row).count(sep) == breaks * (n_columns - 1)
-            start = reader.line_num + 1
+            if breaks := reader.line_num - starts[-1]:
+                like_rows[starts[-1]] = "".join(row).count(sep) == breaks * (n_columns - 1)
+            starts.append(reader.line_num + 1)
     except csv.Error as error:
-        raise InputError(f"A quote near line {start} of {path.name} is left open. Double or remove it.") from error
-    return [Notice("quoted_cell_spans_rows", line=min(like_rows))] if all(like_rows.values()) else []
+        raise InputError(Notice("open_quote", line=starts[-1], file=path.name)) from error
+    said = [Notice("quoted_cell_spans_rows", line=min(like_rows))] if all(like_rows.values()) else []
+    return np.array(starts[:-1]), said

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import takewhile
 from operator import length_hint
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.tseries.api import guess_datetime_format
 
-from mitrain.cli.tables.cells import NUMBER, ReadOptions, column_named, refuse_large, without_footer
+from mitrain.cli.options import FileFormat
+from mitrain.cli.tables.cells import NUMBER, column_named, refuse_large, without_footer
 from mitrain.cli.tables.files import UNSAVED_FORMULA, read_cells
 from mitrain.errors import InputError, listed
 from mitrain.notices import Notice
@@ -30,6 +32,7 @@ _SHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#S
 _TOTAL = re.compile(r"(?i)((\S+ ){0,2}(sub-?)?(?P<total>totals?)|sum|mean|average):?")
 # No three letters in a row, a capital after a small letter, or a digit between letters.
 _CODE = re.compile(r"^(?!.*[^\W\d]{3})|[a-z][A-Z]|[A-Za-z]\d+[A-Za-z]")
+_SWAPPED = str.maketrans(",.", ".,")
 MOST_CATEGORIES = 50
 # Names of people and places have up to two words, and are categories.
 _FEWEST_WORDS = 3
@@ -59,35 +62,26 @@ class TypedTable:
 
     def refuse_missing(self, name: str, role: str) -> None:
         if len(empty := self.frame.index[self.frame[name].isna()]):
-            raise InputError(
-                f"The {role} {name!r} has no value in {len(empty)} of {len(self.frame)} rows, first at {self.place} "
-                f"{empty[0]}. Fill in or delete those rows, and any totals or notes below the table."
-            )
+            where = {"count": len(empty), "rows": len(self.frame), "place": self.place, "first": empty[0]}
+            raise InputError(Notice("empty_cells", role=role, name=name, **where))
 
 
-def read_table(path: Path, wanted: Sequence[str], reading: ReadOptions, *, drop: Sequence[str] | None) -> TypedTable:
+def read_table(path: Path, wanted: Sequence[str], reading: FileFormat, *, drop: Sequence[str] | None) -> TypedTable:
     """All columns but those in `drop`, or with `drop=None` only the wanted ones."""
-    if reading.decimal not in (None, ".", ",") or (reading.thousands and reading.thousands == reading.decimal):
-        raise InputError("--decimal must be '.' or ',', and --thousands must differ from it.")
     cells = without_footer(read_cells(path, wanted[0], reading))
-    missing = {"", *_SHEET_ERRORS, *reading.missing, *cells.missing}
-    refuse_large(path, bytes=sum(map(length_hint, cells.frame.select_dtypes(exclude="number").to_numpy(object).flat)))
-    columns, places = _trimmed(cells.frame, missing), cells.frame.index.to_numpy()
+    missing = {"", *_SHEET_ERRORS, *(reading.missing or ()), *cells.missing}
+    columns, places = _trimmed(path, cells.frame, missing), cells.frame.index.to_numpy()
     named = {column_named(name, columns) for name in wanted}
-    as_written, dropped = _columns(reading.text, columns), _columns(drop or (), columns)
+    as_written, dropped = _columns(reading.text or (), columns), _columns(drop or (), columns)
     as_text = as_written | set(cells.text)
     if needed := dropped & named:
-        raise InputError(f"{min(needed)!r} is needed by another option, so it cannot be dropped. Check --drop.")
+        raise InputError(Notice("dropped_but_needed", name=min(needed)))
     filled: Any = np.array([column == column for column in columns.values()])
-    rows = filled.any(axis=0)
-    totals = [places[at] for at in _named_totals(columns, np.flatnonzero(rows))]
-    if misfits := set(cells.misfits).intersection(places).difference(totals):
-        raise InputError(
-            f"Line {min(misfits)} of {path.name} has fewer or more values than the header has names, so some may be in "
-            f"the wrong column. Keep the {cells.sep!r} of an empty cell, and put quotes around values that hold one."
-        )
-    if not (rows := rows & ~np.isin(places, totals)).any():
-        raise InputError(f"{path.name} has a header but no rows.")
+    totals = [places[at] for at in _named_totals(columns, np.flatnonzero(filled.any(axis=0)))]
+    if misfits := cells.misfits and set(cells.misfits).intersection(places).difference(totals):
+        raise InputError(Notice("misfit_line", line=min(misfits), file=path.name, sep=cells.sep))
+    if not (rows := filled.any(axis=0) & ~np.isin(places, totals)).any():
+        raise InputError(Notice("no_rows", file=path.name))
     used = [name for name, any_value in zip(columns, filled.any(axis=1), strict=True) if any_value or name in named]
     columns, places, row_names = {name: columns[name][rows] for name in used}, places[rows], None
     if "column 1" in columns.keys() - named - as_text and reading.header != 0:
@@ -96,19 +90,16 @@ def read_table(path: Path, wanted: Sequence[str], reading: ReadOptions, *, drop:
             row_names, dropped = first, dropped | {"column 1"}
     columns = {name: columns[name] for name in used if name in named or (drop is not None and name not in dropped)}
 
-    def refusal(name: str, cell: Any, problem: str, remedy: str) -> InputError:
-        place = f"{cells.place} {places[np.argmax(columns[name] == cell)]}"
-        text = "" if cell is UNSAVED_FORMULA else f"--text {name!r} to read it as categories, or "
-        found = f"Column {name!r} {problem}, such as {str(cell)[:40]!r} at {place}."
-        return InputError(f"{found} {remedy}; or pass {text}--drop {name!r}.")
+    def refusal(name: str, code: str, cell: Any, **more: str) -> InputError:
+        at = places[np.argmax(columns[name] == cell)]
+        return InputError(Notice(code, name=name, cell=str(cell)[:40], place=cells.place, at=at, **more))
 
     point = _decimal_mark([columns[name] for name in columns if name not in as_text], cells.sep, reading)
     markers = _numbers([*missing, *(_with_a_point(word, point, reading.thousands) for word in missing)])
     kinds, typed, said = dict.fromkeys(columns, "number"), dict(columns), list(cells.warnings)
     for name in (name for name in columns if name in as_text or columns[name].dtype == object):
         if UNSAVED_FORMULA in (words := _words(columns[name])):
-            remedy = "Open the file in a spreadsheet and save it again"
-            raise refusal(name, UNSAVED_FORMULA, "has formulas that were never calculated", remedy)
+            raise refusal(name, "unsaved_formulas", UNSAVED_FORMULA)
         read = ("text", words, None) if name in as_text else _typed(words, point, reading, partial(refusal, name))
         kinds[name], typed[name], unit = read
         said += [Notice("unit_dropped", name=name, unit=unit)] if unit else []
@@ -120,16 +111,15 @@ def read_table(path: Path, wanted: Sequence[str], reading: ReadOptions, *, drop:
             cased = (word for word in others if word.casefold() == others[word].casefold())
             codes = [word for word in cased if _CODE.search(word) or _CODE.search(others[word])]
             if codes and name in named:
-                raise refusal(name, codes[0], "has codes that differ only in case", "Spell each class one way")
+                raise refusal(name, "cased_codes", codes[0])
             if others and not codes:
                 typed[name] = merged
                 said.append(Notice("spellings_merged", name=name, labels=listed([*map(repr, others)])))
     numeric = [name for name, kind in kinds.items() if kind == "number"]
     numbers = np.array([typed.pop(name) for name in numeric], float).reshape(-1, len(places))
     numbers[np.isin(numbers, markers)] = np.nan
-    if len(endless := np.argwhere(np.isinf(numbers))):
-        name, at = numeric[endless[0, 0]], endless[0, 1]
-        raise refusal(name, columns[name][at], "has infinite values", "Pass --missing inf to treat them as missing")
+    for column, at in np.argwhere(np.isinf(numbers)):
+        raise refusal(numeric[column], "infinite_cells", columns[numeric[column]][at])
     frame = pd.concat([pd.DataFrame(numbers.T, places, numeric, copy=False), pd.DataFrame(typed, places)], axis=1)
     if sums := [places[at] for at in (0, -1) if _sums_the_others(numbers, at)]:
         frame, row_names = frame.drop(sums), None if row_names is None else row_names.drop(sums)
@@ -191,7 +181,7 @@ def one_spelling(column: Column) -> tuple[Column, dict[str, str]]:
     plain = {word: re.sub(r"(?<!\d)\s|\s(?!\d)", "", " ".join(word.casefold().split())) for word, _ in words}
     spelling = {word: usual.setdefault(key.removesuffix("."), word) for word, key in plain.items()}
     others = {word: chosen for word, chosen in spelling.items() if word != chosen}
-    return np.array([others.get(word, word) for word in column], object), others
+    return np.array([others.get(word, word) for word in column], object) if others else column, others
 
 
 def _columns(names: Sequence[str], columns: dict[str, Column]) -> set[str]:
@@ -204,29 +194,30 @@ def _numbers(words: Iterable[str]) -> list[float]:
 
 
 def _words(column: Column) -> Column:
-    return np.array([str(cell) if cell == cell else cell for cell in column.tolist()], object)
+    if pd.api.types.infer_dtype(column) == "string":
+        return column
+    return np.where(pd.isna(column), np.nan, np.frompyfunc(str, 1, 1)(column))
 
 
-def _trimmed(frame: pd.DataFrame, missing: set[str]) -> dict[str, Column]:
+def _trimmed(path: Path, frame: pd.DataFrame, missing: set[str]) -> dict[str, Column]:
     columns = dict.fromkeys(frame.columns.tolist(), np.empty(0))
     for dtype in set(frame.dtypes):
         block = frame.loc[:, frame.dtypes == dtype]
         if dtype.kind in "iuf":
             values = block.to_numpy() if isinstance(dtype, np.dtype) else block.to_numpy(float, na_value=np.nan)
-        elif dtype.kind == "m":
-            values = block.to_numpy() / np.timedelta64(1, "D")
         else:
-            values = block.to_numpy(object)
+            values = block.to_numpy() / np.timedelta64(1, "D") if dtype.kind == "m" else block.to_numpy(object)
         columns.update(zip(block.columns.tolist(), values.T, strict=True))
-    markers = _numbers(missing)
+    markers, size = _numbers(missing), 0
     for name, column in columns.items():
         if column.dtype == object and pd.api.types.infer_dtype(column) in _NUMBER_CELLS:
             # A spreadsheet's own numbers have no decimal mark to interpret.
             column = np.asarray(pd.to_numeric(column))
         if column.dtype == object:
-            codes, words = pd.factorize(np.where(pd.isna(column), "", np.frompyfunc(str, 1, 1)(column)))
+            refuse_large(path, bytes=(size := size + sum(map(length_hint, column))))
+            codes, words = pd.factorize(_words(column))
             trimmed = [normalize("NFC", word.strip()) for word in words]
-            column = np.array([np.nan if word in missing else word for word in trimmed], object)[codes]
+            column = np.array([np.nan if word in missing else word for word in (*trimmed, "")], object)[codes]
         elif markers and (marked := np.isin(column, markers)).any():
             column = np.where(marked, np.nan, column)
         columns[name] = column
@@ -237,7 +228,7 @@ def _matching(words: Iterable[str], pattern: str | re.Pattern[str]) -> NDArray[n
     return np.array(list(map(bool, map(re.compile(pattern).fullmatch, words))), bool)
 
 
-def _decimal_mark(columns: list[Column], sep: str | None, reading: ReadOptions) -> str | None:
+def _decimal_mark(columns: list[Column], sep: str | None, reading: FileFormat) -> str | None:
     """Return the mark that is stated or that a value shows, as 0,5 does and 1,234 does not."""
     if reading.decimal or reading.thousands or sep == ",":
         return reading.decimal or ("," if reading.thousands == "." else ".")
@@ -248,20 +239,21 @@ def _decimal_mark(columns: list[Column], sep: str | None, reading: ReadOptions) 
     return "." if not sep or any(np.any(column % 1 > 0) for column in columns if column.dtype.kind == "f") else None
 
 
-def _as_numbers(words: Iterable[str], point: str | None, reading: ReadOptions) -> set[tuple[float, ...]]:
+def _as_numbers(words: Sequence[str], point: str | None, reading: FileFormat) -> set[tuple[float, ...]]:
     """Return the words' values under the file's decimal mark or, failing that, under each pair of marks that fits."""
     groups = [reading.thousands] if reading.thousands else ",. '’"
     others = [(mark, group) for mark in reading.decimal or ".," for group in groups if mark != group]
     for marks in ([(point, reading.thousands)] if point else [], others):
-        fitting = [pair for pair in marks if all(NUMBER.fullmatch(_with_a_point(word, *pair)) for word in words)]
+        plain = ([*takewhile(NUMBER.fullmatch, (_with_a_point(word, *pair) for word in words))] for pair in marks)
+        readings = {tuple(map(float, numbers)) for numbers in plain if len(numbers) == len(words)}
         # Among numbers with points, 1,3 is two ticked answers and no fraction.
-        if fitting or (point and _matching(words, r"[1-9](,[1-9])?").all()):
+        if readings or (point and _matching(words, r"[1-9](,[1-9])?").all()):
             break
-    return {tuple(float(_with_a_point(word, *pair)) for word in words) for pair in fitting}
+    return readings
 
 
 def _typed(
-    column: Column, point: str | None, reading: ReadOptions, refusal: Callable[[Any, str, str], InputError]
+    column: Column, point: str | None, reading: FileFormat, refusal: Callable[..., InputError]
 ) -> tuple[str, Column, str | None]:
     """Return a text column's inferred kind, its parsed values, and the unit stripped from them, if any."""
     codes, distinct = pd.factorize(column)
@@ -286,15 +278,11 @@ def _typed(
         return "number", spread(readings.pop()), None
     numeric = _matching([_with_a_point(word, point, reading.thousands) for word in words], NUMBER)
     if readings:
-        marked = next(word for word in words if "." in word or "," in word)
-        raise refusal(
-            marked, "has marks that may set off a fraction or count thousands", "Pass --decimal or --thousands"
-        )
+        raise refusal("unclear_marks", next(word for word in words if "." in word or "," in word))
     if share(_matching(words, _ISO_DATE) | _matching(words, _OTHER_DATE)) > 0.5:
         if len(readings := _as_days(words)) == 1:
             return "date", spread(readings.pop()), None
-        odd = next((word for word in words if np.isnan(_days(word, None))), words[0])
-        raise refusal(odd, "has ambiguous, invalid or mixed-format dates", "Write them year first, as 2024-01-31")
+        raise refusal("unclear_dates", next((word for word in words if np.isnan(_days(word, None))), words[0]))
     dressed = _matching([word.replace("−", "-") for word in words], _FORMATTED_NUMBER) & ~numeric
     measures = [found.groups() for found in map(_WITH_UNIT.fullmatch, words) if found]
     units, amounts = {unit for _, unit in measures}, [amount for amount, _ in measures]
@@ -303,14 +291,11 @@ def _typed(
         return "number", spread(readings.pop()), units.pop()
     # Many amounts to few units make a measurement; 1st, 2nd and 3rd, or seats such as 12A and 12B, are categories.
     if len(measures) > len(words) / 2 and len(set(amounts)) > max(3 * len(units), len(measures) / 2):
-        odd = next((word for word, is_plain in zip(words, numeric, strict=True) if not is_plain), words[0])
-        problem = f"has numbers with units ({', '.join(sorted(units)[:5])}) that are not all written alike"
-        raise refusal(odd, problem, "Write plain numbers in one unit")
+        raise refusal("mixed_units", words[np.argmin(numeric)], units=", ".join(sorted(units)[:5]))
     if share(numeric | dressed) >= 0.5 and dressed.any():
-        raise refusal(words[dressed][0], "has numbers that are not plain", "Write them all alike, with no other signs")
+        raise refusal("dressed_numbers", words[dressed][0])
     if share(numeric) >= 0.5 or numeric.sum() > max(2, 0.8 * len(words)):
-        remedy = f"Mend that cell, or pass --missing {words[~numeric][0][:40]!r} if it marks a missing value"
-        raise refusal(words[~numeric][0], "mixes numbers with text", remedy)
+        raise refusal("numbers_and_text", words[~numeric][0])
     varied = len(words) > min(MOST_CATEGORIES, counts.sum() / 2)
     wordy = np.mean([len(word.split()) for word in words]) >= _FEWEST_WORDS
     return "free text" if varied and wordy else "text", column, None
@@ -340,4 +325,4 @@ def _with_a_point(word: str, decimal: str | None, thousands: str | None) -> str:
     if thousands and re.fullmatch(rf"[-+]?[1-9]\d?\d?({re.escape(thousands)}\d{{3}})+([.,]\d*)?", word):
         word = word.replace(thousands, "")
     # Swapping, not replacing, keeps a stray dot from passing as a decimal point.
-    return word.translate(str.maketrans(",.", ".,")) if decimal == "," else word
+    return word.translate(_SWAPPED) if decimal == "," else word

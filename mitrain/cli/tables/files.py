@@ -10,6 +10,7 @@ import re
 import zipfile
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from operator import length_hint
 from pathlib import Path
@@ -19,10 +20,12 @@ import numpy as np
 import pandas as pd
 from sklearn.datasets import load_svmlight_file
 
+from mitrain.cli.options import FileFormat
 from mitrain.cli.tables import cells
-from mitrain.cli.tables.cells import LIMITS, Cells, ReadOptions, read_arff, read_delimited, refuse_large, unique_names
+from mitrain.cli.tables.cells import LIMITS, Cells, refuse_large, unique_names
 from mitrain.errors import InputError, MitrainError, listed, require
 from mitrain.files import read_npz
+from mitrain.notices import Notice
 
 # Placeholder for a formula with no saved value. It is an error only if its column is used.
 UNSAVED_FORMULA = "=(no saved value)"
@@ -32,7 +35,7 @@ _TEXT = (".csv", ".tsv", ".txt", ".data", ".dat", ".tab", ".arff", ".svm", ".lib
 _LIBSVM = re.compile(rb"(#.*\n|[-+\d.]*\s)*+(?<=\s)(?=qid:|\d+:)(?s:.*?)(?<=\s)(?!\d\d?:[0-5]\d(\s|:|$))\d+:[-+\d.]")
 
 
-def read_cells(path: Path, wanted: str, reading: ReadOptions) -> Cells:
+def read_cells(path: Path, wanted: str, reading: FileFormat) -> Cells:
     """`wanted` names a column, by which the header is found."""
     binary, suffix = {".xlsx": _xlsx, ".parquet": _parquet, ".npz": _npz}, path.suffix.lower()
     inner = Path(path.stem).suffix.lower() if suffix in _PACKED else suffix
@@ -48,19 +51,18 @@ def read_cells(path: Path, wanted: str, reading: ReadOptions) -> Cells:
         csv.field_size_limit(LIMITS["line"])
         if "svm" in inner or (reading.sep is None and _LIBSVM.match(content[:100_000])):
             return _libsvm(path, content, reading)
-        return (read_arff if inner == ".arff" else read_delimited)(path, content, wanted, reading)
+        if len(content) > LIMITS["line"]:
+            lines = iter(partial(cells.text_lines(content, reading).readline, LIMITS["line"] + 1), "")
+            refuse_large(path, line=max(map(len, lines)))
+        return (cells.read_arff if inner == ".arff" else cells.read_delimited)(path, content, wanted, reading)
     except (MitrainError, MemoryError):
         raise
-    except UnicodeError as error:
-        raise InputError(
-            f"{path.name} cannot be read as {reading.encoding.removesuffix('-sig')} text ({error}). Save it as UTF-8, "
-            "or name its encoding: --encoding cp1252 for Windows, --encoding utf-16 for Excel's Unicode text."
-        ) from error
     except Exception as error:  # Each parser and decompressor has its own errors for a broken file.
-        raise InputError(f"{path} cannot be read as a {inner} file ({error}). Check its name and format.") from error
+        code, encoding = "wrong_encoding" if isinstance(error, UnicodeError) else "broken_file", reading.encoding
+        raise InputError(Notice(code, file=path, encoding=encoding or "UTF-8", suffix=inner, error=error)) from error
 
 
-def _libsvm(path: Path, content: bytes, reading: ReadOptions) -> Cells:
+def _libsvm(path: Path, content: bytes, reading: FileFormat) -> Cells:
     features, labels, queries = load_svmlight_file(io.BytesIO(content), zero_based=True, query_id=True)
     used = np.unique(features.indices)
     refuse_large(path, columns=features.shape[1], cells=len(labels) * len(used))
@@ -69,7 +71,7 @@ def _libsvm(path: Path, content: bytes, reading: ReadOptions) -> Cells:
     return Cells(pd.concat([pd.DataFrame(named), frame], axis=1), "position")
 
 
-def _xlsx(path: Path, wanted: str, reading: ReadOptions) -> Cells:
+def _xlsx(path: Path, wanted: str, reading: FileFormat) -> Cells:
     load = require("openpyxl", extra="xlsx", needed_for="Reading .xlsx").load_workbook
     with zipfile.ZipFile(path) as archive:
         refuse_large(path, bytes=sum(member.file_size for member in archive.infolist()))
@@ -109,7 +111,7 @@ def _sheet(path: Path, sheet: Any) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), list(rows), dtype=object).sort_index(axis=1)
 
 
-def _parquet(path: Path, wanted: str, reading: ReadOptions) -> Cells:
+def _parquet(path: Path, wanted: str, reading: FileFormat) -> Cells:
     parquet = require("pyarrow.parquet", extra="parquet", needed_for="Reading Parquet")
     file = parquet.ParquetFile(path)
     groups = map(file.metadata.row_group, range(file.num_row_groups))
@@ -129,7 +131,7 @@ def _parquet(path: Path, wanted: str, reading: ReadOptions) -> Cells:
     for name, column in frame.loc[:, frame.dtypes == np.dtype(object)].items():
         if shapes := {np.asarray(cell).shape for cell in column if isinstance(cell, np.ndarray | list | dict)}:
             if len(shapes) > 1 or np.asarray(column.dropna().iloc[0]).dtype == object:
-                raise InputError(f"Column {name!r} holds lists that are not vectors of one length. Delete it.")
+                raise InputError(Notice("uneven_lists", name=name))
             vectors = np.stack([np.full(min(shapes), np.nan) if cell is None else cell for cell in column])
             frame = pd.concat([frame.drop(columns=name), _spread(path, str(name), vectors)], axis=1)
     # Categories that are numbers come back as plain numbers, but pandas left a note of them.
@@ -138,7 +140,7 @@ def _parquet(path: Path, wanted: str, reading: ReadOptions) -> Cells:
     return Cells(frame.set_axis(unique_names(list(frame.columns)), axis=1), "position", text=categories)
 
 
-def _npz(path: Path, wanted: str, reading: ReadOptions) -> Cells:
+def _npz(path: Path, wanted: str, reading: FileFormat) -> Cells:
     arrays = read_npz(path)
     if len({array.shape[:1] for array in arrays.values()}) != 1 or not all(array.ndim for array in arrays.values()):
         shapes = listed([f"{name} {array.shape}" for name, array in arrays.items()])

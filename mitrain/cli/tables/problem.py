@@ -6,8 +6,7 @@ import ast
 import pkgutil
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,11 +18,13 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from mitrain.cli.options import Roles
 from mitrain.cli.tables.cells import column_named
 from mitrain.cli.tables.columns import MISSING_WORDS, MOST_CATEGORIES, TypedTable, one_spelling
 from mitrain.data.adapters import Estimator
 from mitrain.data.copies import copied_rows, relatives
 from mitrain.data.learner import Trained
+from mitrain.data.losses import RESIDUAL_LOSSES, Loss
 from mitrain.data.named_losses import MOST_NUMBERED_CLASSES
 from mitrain.data.sources import Table
 from mitrain.errors import InputError, listed
@@ -61,12 +62,9 @@ def model_classes(name: str) -> tuple[Any, Any]:
     try:
         kind = pkgutil.resolve_name(name) if "." in name or ":" in name else None
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"--model {name!r} cannot be imported ({error}). Check its name, or install it.") from error
+        raise InputError(Notice("model_not_imported", name=name, error=error)) from error
     if not (isinstance(kind, type) and hasattr(kind, "fit") and hasattr(kind, "get_params")):
-        raise InputError(
-            f"--model {name!r} is no estimator. Give one of {', '.join(MODELS)}, or a scikit-learn-style class by its "
-            "path, such as sklearn.svm.NuSVC."
-        )
+        raise InputError(Notice("not_an_estimator", name=name, choices=", ".join(MODELS)))
     mixins = {base.__name__ for base in kind.__mro__}
     return None if "RegressorMixin" in mixins else kind, None if "ClassifierMixin" in mixins else kind
 
@@ -80,15 +78,12 @@ def built(kind: Any, settings: Sequence[str]) -> Any:
             values[name] = ast.literal_eval(text)
         except (ValueError, SyntaxError):
             if not equals or not text.replace("-", "_").isidentifier():
-                raise InputError(
-                    f"--param {setting!r} is not name=value with a literal value, such as max_depth=5, kernel=rbf or "
-                    "hidden_layer_sizes=(32,16)."
-                ) from None
+                raise InputError(Notice("bad_param", setting=setting)) from None
             values[name] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
     try:
         return kind(**values)
     except TypeError as error:
-        raise InputError(f"{kind.__name__} does not take these --param settings: {error}.") from error
+        raise InputError(Notice("unknown_param", model=kind.__name__, error=error)) from error
 
 
 class TableLearner:
@@ -134,8 +129,9 @@ class TableLearner:
         return self._name
 
 
-@dataclass(frozen=True)
-class TableProblem:
+class TableProblem(NamedTuple):
+    """`members` names each row's group, and `places` leads from a row back to the file."""
+
     learner: TableLearner
     data: tuple[NDArray[Any], NDArray[Any]]
     groups: Any
@@ -144,21 +140,13 @@ class TableProblem:
 
 
 def make_problem(
-    table: TypedTable,
-    *,
-    target: str,
-    groups: str | None,
-    ids: str | None = None,
-    model: str,
-    settings: Sequence[str],
-    task: str | None,
-    ungrouped: bool = False,
+    table: TypedTable, roles: Roles, model: str, settings: Sequence[str], loss: str | None
 ) -> TableProblem:
-    frame = table.frame
-    target = column_named(target, frame.columns)
-    groups, ids = (name and column_named(name, frame.columns) for name in (groups, ids))
+    frame, ungrouped = table.frame, roles.ungrouped
+    target = column_named(roles.target, frame.columns)
+    groups, ids = (name and column_named(name, frame.columns) for name in (roles.groups, roles.ids))
     if target == groups:
-        raise InputError(f"{target!r} is both the target and the group column. Give --groups an id column.")
+        raise InputError(Notice("target_is_groups", target=target))
     for name, role in ((target, "target"), (groups, "group column")):
         if name:
             table.refuse_missing(name, role)
@@ -167,7 +155,8 @@ def make_problem(
     if not features:
         raise InputError(f"The table has no column to predict {target!r} from. Check --drop and --sep.")
     classifier, regressor = model_classes(model)
-    classify = _classifies(table, target, task, can=(classifier is not None, regressor is not None))
+    implied = loss and ("regression" if Loss(loss).name_or_function in RESIDUAL_LOSSES else "classification")
+    classify = _classifies(table, target, roles.task or implied, can=(classifier is not None, regressor is not None))
     labels = _labels(frame[target], classify)
     numbers = [name for name in features if table.kinds[name] in ("number", "date")]
     texts, free = ([name for name in features if table.kinds[name] == kind] for kind in ("text", "free text"))
@@ -217,8 +206,7 @@ def _classifies(table: TypedTable, target: str, task: str | None, *, can: tuple[
     if is_text and not classify:
         raise InputError(f"Regression needs numbers, but {target!r} holds text like {column.iloc[0]!r}. Check --task.")
     if not can[0 if classify else 1]:
-        aim = "classification" if classify else "regression"
-        raise InputError(f"The target {target!r} calls for {aim}, which the model cannot do. Change --model or --task.")
+        raise InputError(Notice("wrong_task", target=target, aim="classification" if classify else "regression"))
     return classify
 
 
