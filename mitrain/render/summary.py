@@ -98,7 +98,7 @@ def loss_lines(report: ReportData) -> list[tuple[str, str]]:
     return [
         (f"{name} on {where}", losses.bracketed(risks.test) + constant),
         ("In training", f"{losses.value(risks.train)}, at n={setup.n:,}" + (" groups" if setup.grouped else "")),
-        ("Overfitting (gap)", f"{overfitting(report)}: {gaps.bracketed(risks.gap)}"),
+        ("Overfitting", f"{overfitting(report)}: gap {gaps.bracketed(risks.gap)}"),
     ]
 
 
