@@ -35,22 +35,31 @@ _LIMITS = (
 )
 
 
-def attack_on(seen: Memberships, *, checking: bool = False) -> Attack:
-    """Return a membership attack on the scores, or else the losses. `checking` uses losses of fewer examples."""
-    values: NDArray[Any] = seen.losses if checking or seen.scores is None else seen.scores
-    member, rows, (pools, count, size) = seen.member, seen.rows, values.shape
-    if checking and size > _MOST_CHECKED:
-        kept, size = np.random.default_rng(0).choice(size, _MOST_CHECKED, replace=False), _MOST_CHECKED
-        member, values, rows = member[..., kept], values[..., kept], None if rows is None else rows[:, kept]
+def cells_of(seen: Memberships) -> MembershipTable:
+    """Return the runs of all pools in turn, with the examples that they drew numbered in the table's order."""
+    pools, count, size = seen.member.shape
+    examples = np.arange(pools * size) if seen.rows is None else np.unique(seen.rows, return_inverse=True)[1]
+    return MembershipTable(seen.member.reshape(-1, size), np.arange(pools).repeat(count), examples.reshape(pools, size))
+
+
+def _attack(seen: Memberships, values: NDArray[Any]) -> Attack:
+    cells, (pools, count, size) = cells_of(seen), values.shape
+    values = (values if values.dtype == np.float32 else compact(values)).reshape(-1, size)
     if seen.enumerated:
         # With all 2^n masks, a run's mask can be deduced from the others. Resampling makes them independent.
-        drawn = np.random.default_rng(0).integers(count, size=(pools, _MOST_ENUMERATED, 1))
-        member, values = np.take_along_axis(member, drawn, axis=1), np.take_along_axis(values, drawn, axis=1)
-    examples = np.arange(pools * size) if rows is None else np.unique(rows, return_inverse=True)[1]
-    cells = MembershipTable(
-        member.reshape(-1, size), np.arange(pools).repeat(member.shape[1]), examples.reshape(pools, size)
+        drawn = np.random.default_rng(0).integers(count, size=(pools, _MOST_ENUMERATED))
+        runs = (drawn + count * np.arange(pools)[:, None]).ravel()
+        cells, values = cells.only(runs), values[runs]
+    return Attack(cells, values, seen.round_size)
+
+
+def _attack_on_losses(seen: Memberships) -> Attack:
+    size = seen.member.shape[2]
+    kept: Any = (
+        np.random.default_rng(0).choice(size, _MOST_CHECKED, replace=False) if size > _MOST_CHECKED else slice(None)
     )
-    return Attack(cells, (values if values.dtype == np.float32 else compact(values)).reshape(-1, size), seen.round_size)
+    few = replace(seen, member=seen.member[..., kept], rows=None if seen.rows is None else seen.rows[:, kept])
+    return _attack(few, seen.losses[..., kept])
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,8 @@ class Attacked:
 
     @classmethod
     def of(cls, seen: Memberships) -> Self:
-        attack, rows = attack_on(seen), None if seen.rows is None else np.unique(seen.rows)
+        attack = _attack(seen, seen.losses if seen.scores is None else seen.scores)
+        rows = None if seen.rows is None else np.unique(seen.rows)
         runs = np.median(attack.cells.totals(attack.runs, np.ones_like(attack.cells.member)))
         every = attack.cells, attack.on_every_run()
         return cls(*every, attack.on_half if len(attack.runs) > 1 else every, rows, bool(runs >= FEWEST_RUNS))
@@ -136,7 +146,7 @@ def _hold_against_fano(runs: Runs, seen: Memberships, on_scores: Roc, findings: 
     known = {name: estimate for name, estimate in own if estimate.feeds_bounds}
     floors = {"cmi": runs.setup.n * on_scores.fano(_BEYOND_DOUBT).low} if "cmi" in known else {}
     if names := [name for name in _ABOVE_ONE_LOSS if name in known]:
-        on_losses = on_scores if seen.scores is None else Roc(*attack_on(seen, checking=True).on_half)
+        on_losses = on_scores if seen.scores is None else Roc(*_attack_on_losses(seen).on_half)
         floors |= dict.fromkeys(names, on_losses.fano(_BEYOND_DOUBT).low)
     for name, floor in floors.items():
         if (estimate := known[name]).high < floor:

@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, rel_entr
+from scipy.special import expit
 
-from mitrain.analysis.membership import Attacked
-from mitrain.arguments import check_confidence, whole
+from mitrain.analysis.membership import Attacked, cells_of
+from mitrain.arguments import whole
 from mitrain.data.losses import RESIDUAL_LOSSES
 from mitrain.designs.design import Memberships
 from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats
-from mitrain.estimators.intervals import allowing_for, binomial_limits, mean_of, student_quantile
+from mitrain.estimators.intervals import allowing_for, binary_kl, binomial_limits, mean_of, student_quantile
 from mitrain.estimators.leave_out import information_terms, most_information
-from mitrain.estimators.membership import exposure
 from mitrain.estimators.population import HeldOut, Part
 from mitrain.estimators.supersample.outcomes import Bits, Ints, total_entropy
 from mitrain.notices import Notice
@@ -29,6 +28,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _CLASS_LOSSES = ("zero_one", "balanced_zero_one", "weighted_zero_one", "brier", "log")
+# A difference of two means, and a spread to judge it by.
+_FEWEST_RUNS = 4
+MOST_SLICES = 1000
 
 
 def memorized_rows(runs: Runs, *, confidence: float) -> pd.DataFrame:
@@ -36,57 +38,39 @@ def memorized_rows(runs: Runs, *, confidence: float) -> pd.DataFrame:
     import pandas as pd
     from scipy.stats import false_discovery_control
 
-    check_confidence(confidence)
     seen = memberships_of(runs)
-    losses, member = seen.losses.transpose(0, 2, 1), seen.member.transpose(0, 2, 1)
-    places = np.arange(losses[..., 0].size) if seen.rows is None else seen.rows.ravel()
-    rows, owner = np.unique(places, return_inverse=True)
-    owner_of_run = np.broadcast_to(owner.reshape(*losses.shape[:-1], 1), losses.shape)
-    high = losses > _splits(losses.ravel(), owner_of_run.ravel())[owner_of_run]
-
-    def total(amounts: NDArray[Any], where: Bits | bool = True) -> Floats:
-        return np.bincount(owner, np.sum(amounts, axis=-1, where=where).ravel(), len(rows)).astype(float)
-
-    runs_in, runs_out = total(member), total(~member)
-    counts = total(high, member), runs_in, total(high, ~member), runs_out
-    with np.errstate(invalid="ignore"):
-        loss_in, loss_out = total(losses, member) / runs_in, total(losses, ~member) / runs_out
-        if (probabilities := label_probabilities(runs, seen)) is None:
-            least, most = np.nanmin(loss_out), np.nanmax(loss_out)
-            label_issue = loss_out if runs.setup.loss.range == (0, 1) else (loss_out - least) / (most - least or 1)
-        else:
-            label_issue = 1 - total(probabilities.transpose(0, 2, 1), ~member) / runs_out
-    attack = Attacked.of(seen)
-    low_end, high_end = _information_interval(*counts, seen.share, confidence)
-    p_value = _p_value(*counts, seen.paired)
-
-    columns: dict[str, Any]
-    if seen.rows is None:
-        shape = (len(losses), losses.shape[1] // 2, 2)
-        columns = dict(zip(("supersample", "pair", "column"), np.unravel_index(rows, shape), strict=True))
+    cells, attack = cells_of(seen), Attacked.of(seen)
+    losses, owner = seen.losses.reshape(cells.member.shape), cells.examples[cells.pool]
+    counts, high = cells.by_side(1), cells.by_side(losses > _splits(losses.ravel(), owner.ravel())[owner])
+    (loss_out, loss_in), (doubted, believed) = cells.means(losses), attack.cells.means(expit(attack.ratios))
+    if (probabilities := label_probabilities(runs, seen)) is None:
+        least, most = (0, 1) if runs.setup.loss.range == (0, 1) else (np.nanmin(loss_out), np.nanmax(loss_out))
+        label_issue = (loss_out - least) / (most - least or 1)
     else:
-        columns = row_names(runs, rows)
-    columns |= {
-        "information": np.clip(_information(*counts, seen.share), low_end, high_end),
-        "low": low_end,
-        "high": high_end,
+        label_issue = 1 - cells.means(probabilities.reshape(losses.shape))[0]
+    if attack.rows is None:
+        places = np.unravel_index(np.arange(cells.n_examples), (len(seen.member), losses.shape[1] // 2, 2))
+        columns: dict[str, Any] = dict(zip(("supersample", "pair", "column"), places, strict=True))
+    else:
+        columns = row_names(runs, attack.rows)
+    columns |= _information(high, counts, seen.share, confidence) | {
         "loss_in": loss_in,
         "loss_out": loss_out,
-        "runs_in": runs_in.astype(int),
-        "runs_out": runs_out.astype(int),
-        "p_value": p_value,
+        "runs_in": counts[1].astype(int),
+        "runs_out": counts[0].astype(int),
+        "p_value": (p_value := _p_value(high, counts, seen.paired)),
         "memorized": false_discovery_control(p_value) <= 1 - confidence,
         "memorization": loss_out - loss_in,
-        "exposure": exposure(attack.cells, attack.ratios),
+        "exposure": (believed - doubted).clip(0, 1),
         "label_issue": label_issue,
-        "measured": (runs_in > 0) & (runs_out > 0),
+        "measured": counts.all(axis=0),
     }
-    order = np.lexsort((rows, np.nan_to_num(loss_in - loss_out), -columns["information"].round(12)))
-    ranked = pd.DataFrame({name: column[order] for name, column in columns.items()})
-    if seen.rows is None or runs.index is None or len(rows) == len(runs.index):
+    order = np.lexsort((np.nan_to_num(loss_in - loss_out), -columns["information"].round(12)))
+    ranked = pd.DataFrame(columns).iloc[order].reset_index(drop=True)
+    if attack.rows is None or runs.index is None or len(attack.rows) == len(runs.index):
         return ranked
     absent = {"runs_in": 0, "runs_out": 0, "memorized": False, "measured": False}
-    undrawn = pd.DataFrame(row_names(runs, np.delete(np.arange(len(runs.index)), rows)) | absent)
+    undrawn = pd.DataFrame(row_names(runs, np.delete(np.arange(len(runs.index)), attack.rows)) | absent)
     return pd.concat([ranked, undrawn], ignore_index=True)
 
 
@@ -117,17 +101,16 @@ def label_probabilities(runs: Runs, seen: Memberships) -> NDArray[Any] | None:
     return scores if elsewhere and 0 <= scores.min() <= scores.max() <= 1 else np.asarray(expit(scores))
 
 
-def _p_value(high_in: Floats, runs_in: Floats, high_out: Floats, runs_out: Floats, fair: bool) -> Floats:
+def _p_value(high: Floats, counts: Floats, fair: bool) -> Floats:
     """Hoeffding's bounds on the chance of so many high losses among the held-out runs, if membership did not matter.
 
     `fair` means that memberships are fair coins. Otherwise the number of held-out runs is taken as fixed.
     """
-    runs = runs_in + runs_out
-    usual = (high_in + high_out) / runs
-    rate = np.maximum(high_out / np.maximum(runs_out, 1), usual)
+    runs, usual = counts.sum(axis=0), high.sum(axis=0) / counts.sum(axis=0)
+    rate = np.maximum(high[0] / np.maximum(counts[0], 1), usual)
     if fair:
-        return np.exp(-2 * (runs_out * (rate - usual)) ** 2 / np.maximum(runs * usual * (1 - usual), 1e-12))
-    return np.asarray(np.exp(-runs_out * (rel_entr(rate, usual) + rel_entr(1 - rate, 1 - usual))).clip(0, 1))
+        return np.exp(-2 * (counts[0] * (rate - usual)) ** 2 / np.maximum(runs * usual * (1 - usual), 1e-12))
+    return np.exp(-counts[0] * binary_kl(rate, usual)).clip(0, 1)
 
 
 def _splits(losses: Floats, owner: Ints) -> Floats:
@@ -149,39 +132,24 @@ def _splits(losses: Floats, owner: Ints) -> Floats:
     return np.asarray(np.minimum.reduceat(np.where(best, ordered, np.inf), first))
 
 
-def _divergence(rate_in: Floats, rate_out: Floats, share: float) -> Floats:
-    """The information between a membership of chance `share` and an event that has these two rates."""
-    given = share * total_entropy(rate_in, 1.0) + (1 - share) * total_entropy(rate_out, 1.0)
-    mixed = (share * rate_in + (1 - share) * rate_out).clip(0, 1)
-    return np.clip(total_entropy(mixed, 1.0) - given, 0.0, total_entropy(share, 1.0))
+def _information(high: Floats, counts: Floats, share: float, confidence: float) -> dict[str, Floats]:
+    """The information between a membership and a high loss, less its bias to second order.
 
+    Its interval has the least and the greatest value within the Clopper–Pearson limits of the two rates of high losses.
+    """
+    chances, rates = np.array([1 - share, share]), high / np.maximum(counts, 1)
 
-def _information(high_in: Floats, runs_in: Floats, high_out: Floats, runs_out: Floats, share: float) -> Floats:
-    """The divergence of the two observed rates, less its bias to second order."""
-    seen = (runs_in > 0) & (runs_out > 0)
-    rates = [high / np.maximum(count, 1) for high, count in ((high_in, runs_in), (high_out, runs_out))]
-    mixed = share * rates[0] + (1 - share) * rates[1]
-    spread = np.maximum(mixed * (1 - mixed), 1e-12)
-    bias = sum(
-        (rate * (1 - rate) > 0) * weight / 2 * (1 - weight * rate * (1 - rate) / spread) / np.maximum(count, 1)
-        for rate, count, weight in zip(rates, (runs_in, runs_out), (share, 1 - share), strict=True)
-    )
-    return np.where(seen, np.maximum(_divergence(rates[0], rates[1], share) - bias, 0.0), 0.0)
+    def at(*rates: Floats) -> Floats:
+        given = chances @ total_entropy(np.array(rates), 1.0)
+        return np.clip(total_entropy((chances @ rates).clip(0, 1), 1.0) - given, 0, most_information(share))
 
-
-def _information_interval(
-    high_in: Floats, runs_in: Floats, high_out: Floats, runs_out: Floats, share: float, confidence: float
-) -> tuple[Floats, Floats]:
-    """The least and greatest divergence within the Clopper–Pearson intervals of the two rates."""
-    least_in, most_in = binomial_limits(high_in, runs_in - high_in, (1 - confidence) / 2)
-    least_out, most_out = binomial_limits(high_out, runs_out - high_out, (1 - confidence) / 2)
-    corners = _divergence(most_in, least_out, share), _divergence(least_in, most_out, share)
-    apart = (most_in < least_out) | (most_out < least_in)
-    return np.where(apart, np.minimum(*corners), 0.0), np.maximum(*corners)
-
-
-# A difference of two means, and a spread to judge it by.
-_FEWEST_RUNS = 4
+    variances, spread = rates * (1 - rates), np.maximum((chances @ rates) * (1 - chances @ rates), 1e-12)
+    bias = chances @ ((variances > 0) * (1 - chances[:, None] * variances / spread) / np.maximum(2 * counts, 1))
+    least, most = binomial_limits(high, counts - high, (1 - confidence) / 2)
+    corners = np.sort([at(least[0], most[1]), at(most[0], least[1])], axis=0)
+    low = np.where(most.min(axis=0) < least.max(axis=0), corners[0], 0)
+    value = np.where(counts.all(axis=0), at(*rates) - bias, 0).clip(low, corners[1])
+    return {"information": value, "low": low, "high": corners[1]}
 
 
 def influences(runs: Runs, row: int, *, confidence: float) -> pd.DataFrame:
@@ -233,27 +201,44 @@ def influences(runs: Runs, row: int, *, confidence: float) -> pd.DataFrame:
     return pd.DataFrame({name: column[order] for name, column in columns.items()})
 
 
-MOST_SLICES = 1000
-_PARTS: dict[str, Part] = {"risk": "test", "train": "train", "gap": "gap"}
-
-
 def by_slice(runs: Runs, labels: Any, *, confidence: float) -> pd.DataFrame:
-    seen = runs.memberships()
-    if seen is None or seen.rows is None or runs.index is None:
+    if (seen := runs.memberships()) is None or seen.rows is None or runs.index is None:
         raise InputError(Notice("slices_need_table"))
-    limits, by_row, attacked = runs.setup.loss.range, _by_row(runs, seen), Attacked.of(seen)
-    entries, most = HeldOut.of(seen.member, seen.losses, seen.rows), most_information(seen.share)
+    limits, cells, attacked = runs.setup.loss.range, cells_of(seen), Attacked.of(seen)
+    entries, drawn = HeldOut.of(seen.member, seen.losses, seen.rows), np.unique(seen.rows)
+    risk, train = cells.means(seen.losses.reshape(cells.member.shape))
+    parts: dict[str, tuple[Part, Floats]] = {
+        "risk": ("test", risk),
+        "train": ("train", train),
+        "gap": ("gap", risk - train),
+    }
+    terms = np.array(
+        [
+            information_terms(member, x, seen.rounds, share=seen.share, ends=limits or (x.min(0), x.max(0))).values
+            for member, x in zip(seen.member, seen.losses, strict=True)
+        ]
+    )
+    totals, pools = (np.bincount(cells.examples.ravel(), x.ravel()) for x in (np.nan_to_num(terms), np.isfinite(terms)))
 
     def figures(rows: Bits) -> dict[str, Any]:
-        own = entries.only(np.flatnonzero(rows[entries.row]))
-        found: dict[str, Any] = {"measured": int(np.isfinite(by_row["gap"][rows]).sum())}
-        for column, part in _PARTS.items():
-            values = by_row[column][rows & np.isfinite(by_row[column])]
+        own, chosen = entries.only(np.flatnonzero(rows[entries.row])), rows[drawn]
+        found: dict[str, Any] = {"measured": int(np.isfinite(risk - train)[chosen].sum())}
+        for column, (part, means) in parts.items():
+            values = means[chosen & np.isfinite(means)]
             found[column] = own.interval(part, values.mean() if len(values) else math.nan, limits, confidence)
-        found["information"] = _information_of_slice(by_row["information"][rows], most, confidence)
+        known = chosen & (pools > 0)
+        found["information"] = _mean_information(totals[known] / pools[known], most_information(seen.share), confidence)
         return found | attacked.within(rows, confidence)
 
     return slice_table(runs, figures, labels)
+
+
+def _mean_information(values: Floats, most: float, confidence: float) -> Estimate:
+    if not len(values):
+        return Estimate(math.nan, 0, most, "estimate")
+    found = mean_of(values - values.mean() + values.mean().clip(0, most), confidence=confidence)
+    # This share of the slice could be of a kind that none of its examples showed.
+    return allowing_for(1 - ((1 - confidence) / 2) ** (1 / len(values)), found, (0, most))
 
 
 def slice_table(runs: Runs, figures: Callable[[Bits], dict[str, Any]], labels: Any) -> pd.DataFrame:
@@ -280,14 +265,10 @@ def _codes(runs: Runs, labels: Any) -> tuple[NDArray[np.intp], list[Any]]:
     if isinstance(labels, str) or np.ndim(labels) != 1:
         raise InputError("Slices need one label for each row, in a list, array or Series such as frame['site'].")
     column, index = pd.Series(labels), pd.Index(runs.index)
-    if (
-        isinstance(labels, pd.Series)
-        and len(column) == len(index)
-        and index.is_unique
-        and index.isin(column.index).all()
-    ):
-        # A plain count names the rows by their position only, which a Series of the same table shares.
-        column = column if runs.index.tolist() == list(range(len(index))) else column.loc[index]
+    # A plain count names the rows by their position only, which a Series of the same table shares.
+    named = isinstance(labels, pd.Series) and index.is_unique and index.tolist() != list(range(len(index)))
+    if named and len(column) == len(index) and index.isin(column.index).all():
+        column = column.loc[index]
     codes, names = pd.factorize(column, use_na_sentinel=False)
     if runs.groups is not None and len(codes) == len(runs.groups) != len(index):
         of_rows, codes = codes, np.zeros(len(index), dtype=np.intp)
@@ -309,39 +290,6 @@ def _codes(runs: Runs, labels: Any) -> tuple[NDArray[np.intp], list[Any]]:
 
 def _sort_key(label: Any) -> tuple[int, float, str]:
     return (0, label, "") if isinstance(label, int | float) and not math.isnan(label) else (1, 0.0, str(label))
-
-
-def _by_row(runs: Runs, seen: Memberships) -> dict[str, Floats]:
-    """Each example's means over the pools that held it; NaN where it was not seen."""
-    assert seen.rows is not None and runs.index is not None
-    size, rows, rounds = len(runs.index), seen.rows.ravel(), seen.rounds
-
-    def mean(totals: Floats, counts: NDArray[Any]) -> Floats:
-        with np.errstate(invalid="ignore"):
-            return np.asarray(np.bincount(rows, totals.ravel(), size) / np.bincount(rows, counts.ravel(), size))
-
-    train, risk = (mean(seen.losses.sum(axis=1, where=side), side.sum(axis=1)) for side in (seen.member, ~seen.member))
-    terms = np.array(
-        [
-            information_terms(
-                member, losses, rounds, share=seen.share, ends=runs.setup.loss.range or (losses.min(0), losses.max(0))
-            ).values
-            for member, losses in zip(seen.member, seen.losses, strict=True)
-        ]
-    )
-    information = mean(np.nan_to_num(terms), np.isfinite(terms))
-    return {"risk": risk, "train": train, "gap": risk - train, "information": information}
-
-
-def _information_of_slice(values: Floats, most: float, confidence: float) -> Estimate:
-    values = values[np.isfinite(values)]
-    if not len(values):
-        return Estimate(math.nan, 0, most, "estimate")
-    found = mean_of(values, confidence=confidence)
-    shift = min(max(found.value, 0), most) - found.value
-    found = Estimate(found.value + shift, found.low + shift, found.high + shift, "estimate")
-    # This share of the slice could be of a kind that none of its examples showed.
-    return allowing_for(1 - ((1 - confidence) / 2) ** (1 / len(values)), found, (0, most))
 
 
 def row_methods(runs: Runs, confidence: float) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""What a learner is, what it may say about its output, and how that output is read."""
+"""What a learner is, what it may say about its output, and how that output is read.
+
+A learner `fit(sample, rng)` returns a hypothesis or a `Trained`, or yields `(step, hypothesis)` checkpoints. It may
+have a default `loss`, an `eval_batch_size`, and `facts(n)`: a JSON-ready dict of what holds for every run.
+"""
 
 from __future__ import annotations
 
@@ -71,19 +75,6 @@ class Trained:
             )
         if std.ndim and (self.updates is None or std.shape != np.shape(self.updates)[:1]):
             raise InputError(f"noise_std has shape {std.shape}. Give one number, or with updates one number per step.")
-
-
-class Fit(Protocol):
-    """`fit(sample, rng)` returns a hypothesis or a `Trained`, or yields `(step, hypothesis)` checkpoints.
-
-    A learner object may also have:
-
-    - `loss`: the loss to use when the caller names none;
-    - `eval_batch_size`: the most rows that a loss is given at once;
-    - `facts(n)`: a JSON-ready dict of what holds for every run, kept as `Runs.setup.facts`.
-    """
-
-    def __call__(self, sample: Any, rng: np.random.Generator, /) -> Any: ...
 
 
 @runtime_checkable

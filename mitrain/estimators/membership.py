@@ -3,13 +3,10 @@
 An example's own runs are few, so it borrows from the examples whose scores lie at about the same level.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,6 +17,8 @@ from mitrain.estimate import Estimate, Floats
 from mitrain.estimators.intervals import binomial_limits, student_quantile
 
 Float32s = NDArray[np.float32]
+Indices = NDArray[np.intp]
+Bits = NDArray[np.bool_]
 
 # Scores on this grid have exact sums, so no rounding error can tell which side a score was added to.
 GRID = 2.0**-16
@@ -54,7 +53,7 @@ def normal_scores(scores: NDArray[Any]) -> Float32s:
     return found
 
 
-def chunks(runs: NDArray[np.intp], width: int) -> list[NDArray[np.intp]]:
+def chunks(runs: Indices, width: int) -> list[Indices]:
     """The runs, a few at a time."""
     step = max(_SCORES_AT_ONCE // width, _FEWEST_RUNS_AT_ONCE)
     return [runs[start : start + step] for start in range(0, len(runs), step)]
@@ -69,7 +68,7 @@ class Laws:
     freedom: Floats
 
     @classmethod
-    def fitted(cls, tally: Floats, *, members_only: bool = False) -> Laws:
+    def fitted(cls, tally: Floats, *, members_only: bool = False) -> Self:
         """From (3, 2, examples) counts, sums and sums of squares.
 
         With `members_only`, an example's own held-out scores serve only its stratum.
@@ -108,7 +107,7 @@ class Laws:
         overall = _spreads(np.maximum(second - first**2, 0))
         return cls(np.where(stranger, first, known), np.where(stranger, overall, variance), runs)
 
-    def log_ratio(self, scores: NDArray[Any], examples: NDArray[np.intp]) -> Floats:
+    def log_ratio(self, scores: NDArray[Any], examples: Indices) -> Floats:
         """ln p(score | trained on) − ln p(score | held out)."""
         width = self.variance * self.freedom
         out, inside = (1 + (scores - self.mean[side][examples]) ** 2 / width[side][examples] for side in (0, 1))
@@ -125,7 +124,7 @@ def _spreads(variance: Floats) -> Floats:
     return np.array([np.maximum(np.sqrt(variance[0] * pooled), pooled), np.sqrt(variance[1] * pooled) + GRID**2])
 
 
-def _strata(level: Floats) -> NDArray[np.intp]:
+def _strata(level: Floats) -> Indices:
     """Return each example's stratum, by quantiles of `level`. A value shared by many examples gets its own stratum."""
     count = min(math.isqrt(len(level) // 2) or 1, _MOST_STRATA)
     ordered, cuts = np.sort(level), np.arange(1, count) * len(level) // count
@@ -133,9 +132,6 @@ def _strata(level: Floats) -> NDArray[np.intp]:
     above = edges.searchsorted(level)
     return np.asarray(2 * above + (np.append(edges, np.inf)[above] == level))
 
-
-Indices = NDArray[np.intp]
-Bits = NDArray[np.bool_]
 
 # With up to _MOST_FOLDS runs per example, each run (or round) is its own fold. With more runs, fewer folds suffice.
 _MOST_FOLDS, _FEWEST_FOLDS = 16, 3
@@ -174,8 +170,18 @@ class MembershipTable:
         weights = values.sum(axis=0) if len(self.examples) == 1 else values.ravel()
         return np.asarray(np.bincount(self.of(runs).ravel(), weights, self.n_examples))
 
-    def only(self, runs: Indices) -> MembershipTable:
-        return MembershipTable(self.member[runs], self.pool[runs], self.examples)
+    def by_side(self, values: Any, runs: Indices | None = None) -> Floats:
+        """(2, examples): the sums of the `values` of these runs, or of all, when held out and when trained on."""
+        runs = np.arange(len(self.member)) if runs is None else runs
+        return np.array([self.totals(runs, values * side) for side in (~self.member[runs], self.member[runs])])
+
+    def means(self, values: NDArray[Any]) -> Floats:
+        """Like `by_side`, with NaN for an example that no run had on that side."""
+        with np.errstate(invalid="ignore"):
+            return self.by_side(values) / self.by_side(1)
+
+    def only(self, runs: Indices) -> Self:
+        return replace(self, member=self.member[runs], pool=self.pool[runs])
 
 
 class Attack:
@@ -242,10 +248,9 @@ class Attack:
         """(3, 2, examples): the count, sum and sum of squares of each example's scores, held out and trained on."""
         tally = np.zeros((3, 2, self.cells.n_examples))
         for part in chunks(runs, self.scores.shape[1]):
-            member, scores = self.cells.member[part], self.scores[part].astype(float)
-            for side, own in enumerate((~member, member if used is None else member & used[part])):
-                sums = scores * own
-                tally[:, side] += [self.cells.totals(part, values) for values in (own, sums, sums * scores)]
+            counted = 1 if used is None else used[part] | ~self.cells.member[part]
+            scores = self.scores[part].astype(float) * counted
+            tally += [self.cells.by_side(values, part) for values in (counted, scores, scores * scores)]
         return tally
 
 
@@ -292,20 +297,6 @@ def beliefs(guesses: Float32s, member: Bits) -> Floats:
     return np.asarray(expit(slope * (guesses - (inside.mean() + outside.mean()) / 2)))
 
 
-def exposure(cells: MembershipTable, ratios: Float32s) -> Floats:
-    """Return each example's mean membership probability under the attack when trained on, less that when held out.
-
-    NaN unless it was seen both in and out.
-    """
-    tally = np.zeros((2, 2, cells.n_examples))
-    for part in chunks(np.arange(len(ratios)), ratios.shape[1]):
-        member, belief = cells.member[part], (1 + np.tanh(ratios[part] / 2)) / 2
-        tally += [[cells.totals(part, own * values) for own in (~member, member)] for values in (belief, 1)]
-    with np.errstate(invalid="ignore"):
-        held_out, trained = tally[0] / tally[1]
-    return np.asarray((trained - held_out).clip(0, 1))
-
-
 # Log ratios are counted in levels that are under 1% apart, and 0.0001 apart around zero.
 _LEVELS_PER_E, _LINEAR_BELOW = 128, 1 / 64
 # The quantiles at which the attack's statistic is cut to count its information: fine at the ends, where it is surest.
@@ -334,11 +325,9 @@ class Roc:
         self.counts: NDArray[Any] = np.reshape(counts, (2, width))
         self.sizes = self.counts.sum(axis=1)
         self._favours_member = np.arange(width) + least < 0
-
-    @cached_property
-    def _rates(self) -> Floats:
-        """The false and the true positive rate of calling the first 0, 1, 2, ... levels members."""
-        return np.concatenate([np.zeros((2, 1)), self.counts.cumsum(axis=1) / self.sizes[:, None]], axis=1)
+        self._freedom = max(min(len(ratios), cells.n_examples) - 1, 1)
+        # The false and the true positive rate of calling the first 0, 1, 2, ... levels members.
+        self._rates = np.c_[np.zeros(2), self.counts.cumsum(axis=1) / self.sizes.clip(1)[:, None]]
 
     def tpr_at(self, fpr: ArrayLike) -> Floats:
         false, true = self._rates
@@ -348,7 +337,7 @@ class Roc:
 
     def auc(self, confidence: float) -> Estimate:
         false, true = (self._rates[:, 1:] + self._rates[:, :-1]) / 2
-        value, (variance,) = self.counts[0] @ true / self.sizes[0], self._variances([np.array([true, 1 - false])])
+        value, variance = self.counts[0] @ true / self.sizes[0], self._variance(np.array([true, 1 - false]))
         low, high = _limits(value, self._trials(value, variance, self.sizes.min(), confidence), confidence)
         return Estimate(value, low, high, "estimate", method="likelihood-ratio attack")
 
@@ -383,7 +372,7 @@ class Roc:
         # Miller and Madow's correction.
         value = self._information(laws) - (np.count_nonzero(share @ laws) - 1) / (2 * self.sizes.sum())
         pointwise = np.log(np.divide(laws, share @ laws, out=np.ones_like(laws), where=laws > 0))
-        (variance,) = self._variances([share[:, None] * pointwise[:, bins]])
+        variance = self._variance(share[:, None] * pointwise[:, bins])
         low = max(value - student_quantile(self._freedom, confidence) * math.sqrt(variance), fano.low)
         most = self._information(np.eye(2))
         return Estimate(max(value, low), low, most, "lower", method="likelihood-ratio attack")
@@ -407,22 +396,19 @@ class Roc:
         share = self.sizes / self.sizes.sum()
         return max(float(share @ rel_entr(laws, share @ laws).sum(axis=1)), 0.0)
 
-    def _variances(self, tables: Sequence[Floats]) -> Floats:
-        """Return the variance of each table's held-out mean plus its member mean. Tables are shaped like `counts`."""
-        sizes, cells, found = self.sizes[:, None], self.cells, []
-        for table in tables:
-            effects = np.append((table - (table * self.counts).sum(axis=1, keepdims=True) / sizes) / sizes, 0)
-            by_run, by_example = [], np.zeros(cells.n_examples)
-            for part in self._parts:
-                own = effects.take(self._slots[part])
-                by_run.append(own.sum(axis=1))
-                by_example += cells.totals(part, own)
-            found.append(np.square(np.concatenate(by_run)).sum() + by_example @ by_example)
-        return np.asarray(np.array(found) * (1 + 1 / self._freedom))
+    def _variance(self, table: Floats) -> float:
+        """Return the variance of a table's held-out mean plus its member mean. The table is shaped like `counts`."""
+        sizes, by_runs, by_example = self.sizes[:, None], 0.0, np.zeros(self.cells.n_examples)
+        effects = np.append((table - (table * self.counts).sum(axis=1, keepdims=True) / sizes) / sizes, 0)
+        for part in self._parts:
+            own = effects.take(self._slots[part])
+            by_runs += np.square(own.sum(axis=1)).sum()
+            by_example += self.cells.totals(part, own)
+        return float(by_runs + by_example @ by_example) * (1 + 1 / self._freedom)
 
     def _side_trials(self, called: Floats, rates: Any, confidence: float) -> list[float]:
         """Return the effective sample sizes of the false and the true positive rate of the decision rule `called`."""
-        variances = self._variances([np.outer(side, called) for side in np.eye(2)])
+        variances = [self._variance(np.outer(side, called)) for side in np.eye(2)]
         return [self._trials(*side, confidence) for side in zip(rates, variances, self.sizes, strict=True)]
 
     def _trials(self, rate: float, variance: float, most: int, confidence: float) -> float:
@@ -430,10 +416,6 @@ class Roc:
         widening = (student_quantile(self._freedom, confidence) / ndtri((1 + confidence) / 2)) ** 2
         spread = rate * (1 - rate)
         return float(spread / (variance * widening) if variance * widening * most > spread > 0 else most)
-
-    @property
-    def _freedom(self) -> int:
-        return max(min(len(self._slots), self.cells.n_examples) - 1, 1)
 
 
 def _refuted_epsilon(prior: float, hits: int, guesses: int, slack: float, level: float, least: float) -> float:
