@@ -21,6 +21,8 @@ Positions = NDArray[np.int64]
 
 # The field that holds the labels, in data of named fields: the first of these that is there.
 LABEL_FIELDS = ("labels", "label", "target", "y")
+# The analysis takes sixth powers of losses, which must stay within the range of a float.
+LARGEST_LOSS = 1e40
 _IMMUTABLE = {bool, int, float, complex, str, bytes, type(None), np.str_, np.int64, np.float64}
 
 
@@ -121,11 +123,14 @@ def refuse_missing(values: Any, what: str) -> None:
 
 
 def row_count(data: Any) -> int:
-    if isinstance(data, tuple):
-        return row_count(data[0])
-    if isinstance(data, Mapping):
-        return row_count(next(iter(data.values())))
-    return int(data.shape[0]) if sparse.issparse(data) else len(data)
+    first = fields_of(data)[0]
+    return int(first.shape[0]) if sparse.issparse(first) else len(first)
+
+
+def evenly_spaced(data: Any, most: int) -> Any:
+    """Rows from all over a table, which may be sorted."""
+    rows = row_count(data)
+    return take(data, np.linspace(0, rows - 1, min(rows, most)).astype(np.int64))
 
 
 def take(data: Any, positions: Positions) -> Any:
@@ -136,12 +141,10 @@ def take(data: Any, positions: Positions) -> Any:
         return {name: take(column, positions) for name, column in data.items()}
     if isinstance(data, list):
         return copied([data[row] for row in positions])
-    if hasattr(data, "iloc"):
-        return copied(data.take(positions))
+    if hasattr(data, "iloc") or type(data).__module__.startswith("pyarrow"):
+        return copied(data.take(positions), objects=False)
     if isinstance(data, View):
         return data[positions]
-    if type(data).__module__.startswith("pyarrow"):
-        return data.take(positions)
     rows = data[positions]
     # Indexing copies numbers, but objects stay shared.
     return copied(rows) if isinstance(data, Lazy) or isinstance(rows, list) or _holds_objects(rows) else rows
@@ -166,7 +169,7 @@ def copied(value: Any, *, objects: bool = True) -> Any:
         return value.copy()
     if isinstance(value, np.ndarray) and (objects or value.flags.writeable):
         array = value.copy(order="K")
-        if array.dtype == object and not set(map(type, array.flat)) <= _IMMUTABLE:
+        if array.dtype == object and _holds_objects(array):
             for place, cell in np.ndenumerate(value):
                 array[place] = copied(cell)
         return array
@@ -230,7 +233,7 @@ def as_array(values: Any) -> NDArray[Any]:
 def as_numbers(sample: Any, *, most_columns: int) -> Floats | None:
     """All parts side by side as one matrix, or None if they are wider than `most_columns` or are not all numbers."""
     columns = []
-    for position, part in enumerate(_parts(sample)):
+    for position, part in enumerate(fields_of(sample)):
         if np.prod(getattr(part, "shape", (0,))[1:]) > most_columns:
             return None
         try:
@@ -246,7 +249,7 @@ def as_numbers(sample: Any, *, most_columns: int) -> Floats | None:
 
 def is_continuous(data: Any) -> bool:
     """Whether some part holds floats of which nearly every row is different, as draws from a density are."""
-    for part in _parts(data):
+    for part in fields_of(data):
         if hasattr(part, "shape") and not sparse.issparse(part) and (array := as_array(part)).dtype.kind == "f":
             sums = array.reshape(len(array), -1).sum(axis=1, dtype=float)
             if len(np.unique(sums)) > 0.99 * len(sums) and (sums != np.round(sums)).any():
@@ -269,10 +272,10 @@ def storable(values: Any) -> NDArray[Any]:
     return plain if plain.dtype.kind != "O" else np.array([str(value) for value in array.flat]).reshape(array.shape)
 
 
-def _parts(data: Any) -> tuple[Any, ...]:
-    if isinstance(data, Mapping):
-        return _parts(tuple(data.values()))
-    return tuple(inner for part in data for inner in _parts(part)) if isinstance(data, tuple) else (data,)
+def fields_of(data: Any) -> tuple[Any, ...]:
+    """The arrays, frames or lists that nested tuples and dicts hold."""
+    data = tuple(data.values()) if isinstance(data, Mapping) else data
+    return tuple(inner for part in data for inner in fields_of(part)) if isinstance(data, tuple) else (data,)
 
 
 def _check_aligned(parts: tuple[Any, ...], why: str) -> None:
@@ -310,16 +313,9 @@ def _indexable_part(part: Any) -> Any:
     return part
 
 
-# The analysis takes sixth powers of losses, which must stay within the range of a float.
-LARGEST_LOSS = 1e40
-
-
 def refuse_masked(data: Any, what: str) -> None:
     """Raise if the data has masked values, since scikit-learn, torch and mitrain all ignore the mask."""
-    if isinstance(data, tuple | Mapping):
-        for part in data.values() if isinstance(data, Mapping) else data:
-            refuse_masked(part, what)
-    elif isinstance(data, np.ma.MaskedArray) and (count := np.count_nonzero(data.mask)):
+    if count := sum(np.count_nonzero(x.mask) for x in fields_of(data) if isinstance(x, np.ma.MaskedArray)):
         raise InputError(
             f"The {what} have {count:,} masked values, which would be read as the numbers under the mask. Drop those "
             "rows or fill them in; for features, pass array.filled(numpy.nan) and impute inside the learner."

@@ -21,7 +21,7 @@ from mitrain.checks.data import holds_rows, ordered_rows
 from mitrain.checks.loss import refuse_dependence
 from mitrain.checks.shift import shift_p_value, ties_are_copies
 from mitrain.data.adapters import Estimator
-from mitrain.data.copies import Relatives, copied_rows, relatives, with_groups
+from mitrain.data.copies import Relatives, copied_rows, parts_of, relatives, row_bytes, with_groups
 from mitrain.data.learner import DivergenceError, Output
 from mitrain.data.losses import RESIDUAL_LOSSES, Loss, Scorer
 from mitrain.data.sources import Examples, Table
@@ -40,7 +40,7 @@ from mitrain.notices import Notice
 from mitrain.render.audit_document import TOP_ROWS
 from mitrain.report import Report
 from mitrain.rerunning import default_loss, rerun
-from mitrain.rows import is_torch, storable
+from mitrain.rows import is_dataset, is_torch, storable
 from mitrain.runs.identity import learner_name
 from mitrain.runs.outputs import OUTPUTS, OutputRecorder
 from mitrain.runs.recording import Recorder
@@ -107,19 +107,21 @@ def audit_model(
 def _examples(saved: bool, train: Any, test: Any, groups: Any) -> tuple[Table, Bits, list[Notice]]:
     """Return one table of both sides, which of its examples were trained on, and warnings. Copies form one example."""
     first, second = parts = [Table(data) for data in (train, test)]
-    if (first.lazy or second.lazy) and all(hasattr(data, "__len__") for data in (train, test)):
+    if any(part.reading.live for part in parts) and all(is_dataset(x) and hasattr(x, "__len__") for x in (train, test)):
         from torch.utils.data import ConcatDataset
 
         data: Any = ConcatDataset([train, test])
     else:
         data = _joined(*(part.take(np.arange(part.size)) for part in parts))
-    if not (first.lazy or second.lazy) and holds_rows(*(_identifying(part, saved) for part in (second, first))):
+    lazy = first.lazy or second.lazy
+    keys = [_identifying(part, saved, lazy) for part in parts]
+    if holds_rows(*keys[::-1]):
         raise InputError(Notice("test_rows_trained_on"))
     if isinstance(groups, tuple) and len(groups) == 2:
         if [*map(len, groups)] != [first.size, second.size]:
             raise InputError(Notice("model_groups_unfit"))
         groups = _joined(*map(list, groups))
-    copies = _copies(Table(data), second, saved) if groups is None else None
+    copies = _copies(Table(_joined(*keys) if lazy else data), first.size, saved) if groups is None else None
     table, _, _, warnings = with_groups(data, copies or (False if groups is None else groups), None)
     assert isinstance(table, Table)
     everyone = Examples(table, np.arange(table.size))
@@ -132,17 +134,19 @@ def _examples(saved: bool, train: Any, test: Any, groups: Any) -> tuple[Table, B
     return table, trained > 0, warnings
 
 
-def _identifying(part: Table, saved: bool) -> Any:
-    """Return what tells a row from others: its inputs, or its saved outputs together with its label."""
+def _identifying(part: Table, saved: bool, lazy: bool) -> Any:
+    """Return what tells a row from others: its saved outputs and label, its inputs, or a hash if it is lazy."""
     if saved:
         return np.hstack([as_matrix(values).astype(str) for values in part.pair[:2]])
-    return part.pair[0] if isinstance(part.pair, tuple) else part.pair
+    if not lazy:
+        return part.pair[0] if isinstance(part.pair, tuple) else part.pair
+    blocks = Examples(part, np.arange(part.size)).blocks(part.rows_at_once(None))
+    return [f"{hash(row):020}" for block in blocks for row in zip(*map(row_bytes, parts_of(block)), strict=True)]
 
 
-def _copies(table: Table, test: Table, saved: bool) -> Relatives | None:
+def _copies(table: Table, n: int, saved: bool) -> Relatives | None:
     """Find copies among all rows, or else among the test rows, of which a few copies are a larger share."""
-    n, found = table.size - test.size, relatives(table)
-    if found is None and (found := relatives(test)):
+    if (found := relatives(table)) is None and (found := relatives(Table(table.take(np.arange(n, table.size))))):
         found = found._replace(firsts=np.r_[:n, n + found.firsts])
     if found and saved:
         outputs, traits = as_matrix(table.pair[0]), [storable(table.pair[1]), np.arange(table.size) < n]

@@ -1,7 +1,5 @@
 """Turns whatever was passed as a learner, and its fit_params, into a function `fit(sample, rng)`."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import reprlib
@@ -11,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +23,8 @@ from mitrain.notices import Notice
 from mitrain.redaction import shareable
 from mitrain.rows import copied, indexable, is_torch, refuse_masked, row_count, storable, take
 
-# The fit parameter by which a pairwise estimator learns which of the table's rows it got.
-POSITIONS = "mitrain_positions"
-# The fit parameter that names the keyword by which a ranker takes its queries.
-_QUERIES = "mitrain_queries"
+# Fit parameters of mitrain's own: the rows that a pairwise estimator got, and the keyword for a ranker's queries.
+_POSITIONS, _QUERIES = "mitrain_positions", "mitrain_queries"
 _OTHER_THREADS = ("nthread", "nthreads", "num_thread", "num_threads")
 # Names for a seed besides random_state. All but the first two are LightGBM's, for its separate streams.
 _OTHER_SEEDS = (
@@ -72,15 +68,6 @@ class Estimator:
         self._adjusted = any(_settings(part, ()) for part in _estimators(self.estimator))
 
     @property
-    def pairwise(self) -> bool:
-        """Whether X is a matrix between examples, as for a precomputed kernel."""
-        from sklearn.utils import get_tags
-
-        with suppress(AttributeError):
-            return bool(get_tags(self.estimator).input_tags.pairwise)
-        return False
-
-    @property
     def loss(self) -> str | None:
         from sklearn.base import is_classifier, is_regressor
 
@@ -92,28 +79,30 @@ class Estimator:
 
     @property
     def notes(self) -> tuple[Notice, ...]:
-        if not self._fixed:
-            return ()
-        return (Notice("seed_overridden", names=", ".join(self._fixed)),)
+        return (Notice("seed_overridden", names=", ".join(self._fixed)),) if self._fixed else ()
 
     @property
     def warnings(self) -> tuple[Notice, ...]:
-        text = Notice("net_already_fitted")
-        return (text,) * self._trained_module
+        return (Notice("net_already_fitted"),) if self._trained_module else ()
 
-    def asks_for(self, *names: str) -> bool:
-        """Whether some part has requested one of these by scikit-learn's metadata routing, as a group splitter does."""
+    def _asks_for(self, name: str) -> bool:
+        """Whether some part has requested this by scikit-learn's metadata routing, as a group splitter does."""
         from sklearn import config_context
         from sklearn.utils.metadata_routing import get_routing_for_object
 
         with config_context(enable_metadata_routing=True), suppress(NotImplementedError):
-            return bool(names and get_routing_for_object(self.estimator).consumes("fit", names))
+            return bool(get_routing_for_object(self.estimator).consumes("fit", [name]))
         return False
 
-    def told_of(self, groups: Any, params: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return the fit parameters with those that give a ranker its queries, or a group splitter its groups."""
+    def told_of(self, source: Source, groups: Any, params: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the fit parameters with those that a precomputed kernel, a ranker or a group splitter needs."""
+        from sklearn.utils import get_tags
         from sklearn.utils.metadata_routing import get_routing_for_object
 
+        refuse_masked(params, "fit_params")
+        with suppress(AttributeError):  # Estimators outside scikit-learn may have no tags.
+            if get_tags(self.estimator).input_tags.pairwise:
+                params = {**params, _POSITIONS: _rows_of_square(source)}
         prefix, last = _final(self.estimator)
         if ranks(last):
             names = [prefix + name for name in ("qid", "group_id", "group")]
@@ -125,24 +114,21 @@ class Estimator:
         if groups is None:
             return params
         # Routing, once on, refuses every parameter that was not requested. A search takes groups without it.
-        routed = self.asks_for("groups") and (self._routing or all(map(self.asks_for, params)))
+        routed = self._asks_for("groups") and (self._routing or all(map(self._asks_for, params.keys() - {_POSITIONS})))
         if not routed and get_routing_for_object(getattr(last, "cv", None)).consumes("split", ["groups"]):
             return {f"{prefix}groups": storable(groups), **params}
-        return {"groups": storable(groups), **params} if self.asks_for("groups") else params
+        return {"groups": storable(groups), **params} if self._asks_for("groups") else params
 
     def __call__(self, sample: Any, rng: np.random.Generator, /, **params: Any) -> Trained:
         from sklearn import config_context
         from sklearn.base import clone
         from sklearn.dummy import DummyClassifier
 
-        if isinstance(sample, tuple) and len(sample) > 2:
+        inputs, *labels = sample if isinstance(sample, tuple) else (sample,)
+        if len(labels) > 1 or isinstance(sample, dict):
             raise InputError(
-                f"The data has {len(sample)} parts, but a scikit-learn estimator takes (X, y). Pass weights as "
-                "fit_params={'sample_weight': weights}, or write a function fit(sample, rng)."
-            )
-        if isinstance(sample, dict):
-            raise InputError(
-                f"The data is a dict of {', '.join(map(str, sample))}. For a scikit-learn estimator, pass (X, y)."
+                f"The data is a {type(sample).__name__} of {len(sample)} parts, but a scikit-learn estimator takes "
+                "(X, y). Pass weights as fit_params={'sample_weight': weights}, or write a function fit(sample, rng)."
             )
         model = clone(self.estimator)
         other_seeds = _other_seeds(model) if self._has_other_seeds else []
@@ -150,37 +136,29 @@ class Estimator:
             model.set_params(**settings)
         for part, name in other_seeds:
             part.set_params(**{name: int(rng.integers(2**31))})
-        inputs, *labels = sample if isinstance(sample, tuple) else (sample,)
         for part in _estimators(model) if self._adjusted else ():
             if settings := _settings(part, labels):
                 part.set_params(**settings)
-        if (positions := params.pop(POSITIONS, None)) is not None:
+        if (positions := params.pop(_POSITIONS, None)) is not None:
             inputs = _columns(inputs, positions)
         if "group" in params and "qid" in getattr(inputs, "columns", ()) and comes_from(model, "xgboost"):
             inputs = inputs.assign(qid=np.repeat(np.arange(len(params["group"])), params.pop("group")))
-        with config_context(
-            enable_metadata_routing=self._routing or (bool(params) and all(map(self.asks_for, params)))
-        ):
+        routed = self._routing or (bool(params) and all(map(self._asks_for, params)))
+        with config_context(enable_metadata_routing=routed):
             try:
                 _fit(model, inputs, labels, params)
             except Exception as error:
                 on_classes = isinstance(error, ValueError) and "class" in str(error)
                 if not labels or not (on_classes or "only one unique value" in str(error)):
                     raise
-                targets = storable(labels[0])
-                classes, codes = np.unique(targets, return_inverse=True)
                 # Many classifiers refuse a sample that happens to hold one class, which has one sensible prediction.
-                if not (varies := (targets != targets[0]).any(axis=0)).any():
+                if ((targets := storable(labels[0])) == targets[0]).all():
                     leak = "the class of a sample that held only one"
                     return Trained(DummyClassifier().fit(inputs, *labels), leak=leak)
-                if not varies.all():
-                    if np.ndim(order := getattr(model, "order", "")):
-                        model.order = [int(varies[:tag].sum()) for tag in order if varies[tag]]
-                    _fit(model, inputs, [targets[:, varies]], params)
-                    model = _SomeConstant(model, varies, targets[0], [classes] * len(varies))
+                if (targets == targets[0]).all(axis=0).any():
+                    model = _SomeConstant(model, inputs, targets, params)
                 elif "Invalid classes" in str(error):
-                    _fit(model, inputs, [codes], _renumbered(params, classes))
-                    model = _Renumbered(model, classes)
+                    model = _Renumbered(model, inputs, targets, params)
                 else:
                     raise
         if positions is not None:
@@ -197,12 +175,20 @@ class Estimator:
         return " ".join(repr(self.estimator).split())
 
 
-@dataclass(frozen=True)
 class _Renumbered:
     """XGBoost takes only the labels 0, 1, 2, …, which a sample that lacks a rare class does not have."""
 
-    model: Any
-    classes_: NDArray[Any]
+    def __init__(self, model: Any, inputs: Any, targets: NDArray[Any], params: dict[str, Any]) -> None:
+        self.model, self.classes_ = model, np.unique(targets)
+        sets = {
+            name: [self._coded(*x) for x in own] for name, own in params.items() if name.endswith("eval_set") and own
+        }
+        inputs, codes = self._coded(inputs, targets)
+        _fit(model, inputs, [codes], params | sets)
+
+    def _coded(self, inputs: Any, labels: Any) -> tuple[Any, Any]:
+        kept = np.flatnonzero(np.isin(labels := storable(labels), self.classes_))
+        return take(inputs, kept), np.searchsorted(self.classes_, labels[kept])
 
     def predict(self, inputs: Any) -> NDArray[Any]:
         return np.asarray(self.classes_[self.model.predict(inputs)])
@@ -211,14 +197,15 @@ class _Renumbered:
         return self.model.predict_proba(inputs)
 
 
-@dataclass(frozen=True)
 class _SomeConstant:
     """A model of the labels that vary in its sample. The others, such as a tag that it lacks, keep their one value."""
 
-    model: Any
-    varies: NDArray[np.bool_]
-    first_row: NDArray[Any]
-    classes_: list[NDArray[Any]]
+    def __init__(self, model: Any, inputs: Any, targets: NDArray[Any], params: dict[str, Any]) -> None:
+        self.model, self.first_row, self.varies = model, targets[0], (targets != targets[0]).any(axis=0)
+        self.classes_ = [np.unique(targets)] * targets.shape[1]
+        if np.ndim(order := getattr(model, "order", "")):
+            model.order = [int(self.varies[:tag].sum()) for tag in order if self.varies[tag]]
+        _fit(model, inputs, [targets[:, self.varies]], params)
 
     def predict(self, inputs: Any) -> NDArray[Any]:
         found = np.tile(self.first_row, (row_count(inputs), 1))
@@ -231,6 +218,16 @@ class _SomeConstant:
         found = np.tile(self.first_row[:, None] == classes, (rows, 1, 1)).astype(float)
         found[:, self.varies] = (own.table @ (own.classes[:, None] == classes)).reshape(rows, -1, len(classes))
         return list(found.swapaxes(0, 1))
+
+
+def _rows_of_square(source: Source) -> NDArray[np.int64]:
+    matrix = source.data[0] if isinstance(source, Table) and isinstance(source.data, tuple) else None
+    if len(shape := getattr(matrix, "shape", ())) == 2 and shape[0] == shape[1]:
+        return np.arange(shape[0])
+    raise InputError(
+        "This estimator takes a precomputed kernel or distances. Pass (K, y), where K is the square matrix between all "
+        "rows of a table."
+    )
 
 
 def _same_partition(first: NDArray[Any], second: NDArray[Any]) -> bool:
@@ -254,17 +251,6 @@ def _fit(model: Any, inputs: Any, labels: list[Any], params: dict[str, Any]) -> 
             part.set_params(class_weight={key: cost for key, cost in part.class_weight.items() if key in present})
         attempt()
         warnings.warn(Notice("absent_class_weight", classes=listed(sorted(map(repr, absent)))), stacklevel=1)
-
-
-def _renumbered(params: dict[str, Any], classes: NDArray[Any]) -> dict[str, Any]:
-    """Return `params` with each `eval_set` renumbered like the sample, dropping rows of classes that it lacks."""
-
-    def coded(inputs: Any, labels: Any) -> tuple[Any, Any]:
-        kept = np.flatnonzero(np.isin(labels := storable(labels), classes))
-        return take(inputs, kept), np.searchsorted(classes, labels[kept])
-
-    sets = {name: value for name, value in params.items() if name.endswith("eval_set") and value}
-    return params | {name: [coded(*pair) for pair in value] for name, value in sets.items()}
 
 
 def _estimators(value: Any) -> Iterator[Any]:
@@ -395,24 +381,14 @@ class FitParams:
     fixed: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def checked(cls, params: Mapping[str, Any], fit: Any, source: Source, groups: Any) -> FitParams:
+    def checked(cls, params: Mapping[str, Any], fit: Any, source: Source, groups: Any) -> Self:
         """Return the validated parameters. As in scikit-learn, a value as long as the table is split by row."""
         refuse_lazy_frames(params)
         if isinstance(fit, Estimator):
-            params = fit.told_of(groups, params)
+            params = fit.told_of(source, groups, params)
         if params and isinstance(fit, BatchedFit):
             raise InputError(f"{describe(fit)} takes no fit_params. Put what it needs into the data.")
-        if isinstance(fit, Estimator):
-            refuse_masked(params, "fit_params")
         rows = source.n_rows if isinstance(source, Table) else None
-        if isinstance(fit, Estimator) and fit.pairwise:
-            matrix = source.data[0] if isinstance(source, Table) and isinstance(source.data, tuple) else None
-            if getattr(matrix, "shape", None) != (rows, rows):
-                raise InputError(
-                    "This estimator takes a precomputed kernel or distances. Pass (K, y), where K is the square matrix "
-                    "between all rows of a table."
-                )
-            params = {**params, POSITIONS: np.arange(rows or 0)}
         lengths = {name: row_count(value) for name, value in params.items() if _has_rows(value)}
         for name, length in lengths.items():
             if length != rows and name.endswith(("sample_weight", "groups")):
@@ -427,10 +403,7 @@ class FitParams:
             # A query that was drawn twice is two queries.
             sizes = groups.sizes[training.positions]
             fixed[keyword] = np.repeat(np.arange(len(sizes)), sizes) if keyword.endswith("group_id") else sizes
-        if not self.per_row:
-            return fixed
-        rows = training.table.rows_of(training.positions)
-        return fixed | {name: take(values, rows) for name, values in self.per_row.items()}
+        return fixed | {name: take(values, training.rows) for name, values in self.per_row.items()}
 
 
 def keywords(fit_params: Any) -> Mapping[str, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial, reduce
 from numbers import Number
 from typing import Any
 
@@ -37,8 +37,7 @@ def read(dataset: Any) -> LoadedData:
         if isinstance(dataset, IterableDataset):
             with RandomnessWatcher() as draws:
                 data = indexable(as_columns(list(_within(room, dataset))))
-            frozen = Notice("iterable_read_once")
-            return LoadedData(data, warnings=(frozen,) * draws.made)
+            return LoadedData(data, warnings=(Notice("iterable_read_once"),) if draws.made else ())
         if not len(dataset):
             raise InputError("The dataset has no items. Check its path and any filter.")
         rows = _probed_rows(dataset)
@@ -55,10 +54,11 @@ def read(dataset: Any) -> LoadedData:
         plain, note = _plain(dataset, rows)
         items = Items(dataset if plain is None else plain)
         data = indexable(items[np.arange(len(dataset))]) if fits else items
-        first, second = ([array.tobytes() for array in _arrays(Items(dataset)[rows])] for _ in range(2))
-    unseeded = Notice("dataset_own_generator")
+        unseeded = _content(Items(dataset)[rows]) != _content(Items(dataset)[rows])
     notes, warnings = ((), (note,)) if plain is None else ((note,), ())
-    return LoadedData(data, dataset, True, notes, warnings + (unseeded,) * (first != second))
+    return LoadedData(
+        data, dataset, True, notes, (*warnings, Notice("dataset_own_generator")) if unseeded else warnings
+    )
 
 
 def _within(room: float, stream: Iterable[Any]) -> Iterator[Any]:
@@ -138,11 +138,10 @@ def _probed_rows(dataset: Any) -> Positions:
 
 def _refuse_overwriting(dataset: Any, rows: Positions) -> None:
     """An item that changes after it was read is the dataset's own storage, which each reading alters further."""
-    arrays = _arrays(dataset[0])
-    before = [array.tobytes() for array in arrays]
+    before = _content(first := dataset[0])
     for row in (0, int(rows[-1])):
         dataset[row]
-        if before != [array.tobytes() for array in arrays]:
+        if before != _content(first):
             raise InputError(
                 "Reading the dataset changes its items in place, so every run would meet other rows. Copy an item "
                 "before transforming it, or leave out inplace=True, and then load the dataset again."
@@ -164,9 +163,7 @@ def _plain(dataset: Any, rows: Positions) -> tuple[Any, Notice]:
         if all(plain is not None for plain, _ in found) and (notes := [note for _, note in found if note]):
             return ConcatDataset([plain for plain, _ in found]), notes[0]
     plain = _without_random_transforms(dataset, rows)
-    if plain is not None:
-        return plain, Notice("transform_left_out")
-    return None, (Notice("augmentation_frozen"))
+    return plain, Notice("augmentation_frozen" if plain is None else "transform_left_out")
 
 
 def _without_random_transforms(dataset: Any, rows: Positions) -> Any:
@@ -175,7 +172,7 @@ def _without_random_transforms(dataset: Any, rows: Positions) -> Any:
         return None
     plain, kept = copy.copy(dataset), list[Any]()
     try:
-        plain.transform = _Chain(kept)
+        plain.transform = partial(_chained, kept)
         for step in _steps(transform):
             kept.append(step)
             if _is_random(plain, rows):
@@ -200,23 +197,18 @@ def _steps(transform: Any) -> list[Any]:
     return [transform]
 
 
-@dataclass
-class _Chain:
-    steps: list[Any]
-
-    def __call__(self, value: Any) -> Any:
-        for step in self.steps:
-            value = step(value)
-        return value
+def _chained(steps: list[Any], value: Any) -> Any:
+    return reduce(lambda done, step: step(done), steps, value)
 
 
 def _is_random(dataset: Any, rows: Positions) -> bool:
     with RandomnessWatcher() as draws:
-        for row in rows.tolist():
-            first, second = ([array.tobytes() for array in _arrays(dataset[row])] for _ in range(2))
-            if first != second:
-                return True
-    return draws.made
+        differ = any(_content(dataset[row]) != _content(dataset[row]) for row in rows.tolist())
+    return differ or draws.made
+
+
+def _content(item: Any) -> list[bytes]:
+    return [array.tobytes() for array in _arrays(item)]
 
 
 def _arrays(item: Any) -> list[np.ndarray[Any, Any]]:

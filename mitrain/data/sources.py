@@ -24,6 +24,8 @@ from mitrain.rows import (
     View,
     as_array,
     copied,
+    evenly_spaced,
+    fields_of,
     indexable,
     is_dataset,
     labelled,
@@ -64,9 +66,7 @@ class Table:
     @cached_property
     def pair(self) -> Any:
         """The data, as (inputs, labels) if it has labels. Of lazy data, only a few rows from all over it."""
-        if self.lazy:
-            return labelled(indexable(self.data[np.linspace(0, self.n_rows - 1, _LAZY_ROWS).astype(np.int64)]))
-        return labelled(self.data)
+        return labelled(indexable(evenly_spaced(self.data, _LAZY_ROWS)) if self.lazy else self.data)
 
     def rows_at_once(self, fit: Any) -> int | None:
         """How many rows a loss may be given; None for all. Models of scikit-learn's and ours take any number."""
@@ -76,8 +76,8 @@ class Table:
         return stated or (_LAZY_ROWS if self.lazy else None if takes_all else _ROWS_FOR_A_FUNCTION)
 
     def warnings(self, fit: Any) -> tuple[Notice, ...]:
-        fixed = Notice("augmented_once")
-        return (*self.reading.warnings, *[fixed] * (self.reading.augments and not _takes_datasets(fit)))
+        once = self.reading.augments and not _takes_datasets(fit)
+        return (*self.reading.warnings, Notice("augmented_once")) if once else self.reading.warnings
 
     def select(self, shape: tuple[int, ...], rng: np.random.Generator, *, distinct: bool) -> Examples:
         drawn = rng.choice(self.size, size=shape, replace=False) if distinct else rng.integers(self.size, size=shape)
@@ -125,9 +125,13 @@ class Examples(NamedTuple):
     table: Table
     positions: Positions
 
+    @property
+    def rows(self) -> Positions:
+        return self.table.rows_of(self.positions.reshape(-1))
+
     def sample(self) -> Any:
         """Their rows, in the user's own containers."""
-        return self.table.take(self.positions.reshape(-1))
+        return take(self.table.data, self.rows)
 
     def blocks(self, size: int | None, *, view: bool = False) -> Iterator[Any]:
         """`sample` in pieces of at most `size` rows. A group is cut only if it is larger than that.
@@ -152,7 +156,7 @@ class Examples(NamedTuple):
 
     def for_training(self, fit: Any, seed: int) -> Any:
         """Return the training sample, augmented if the data is. A learner that takes datasets gets a lazy one."""
-        reading, rows = self.table.reading, self.table.rows_of(self.positions.reshape(-1))
+        reading, rows = self.table.reading, self.rows
         if reading.live is None:
             ours = _takes_datasets(fit) and type(fit).__module__.startswith("mitrain.learners.")
             return View(self.table, self.table.data, rows) if ours else self.sample()
@@ -224,11 +228,9 @@ def as_source(data: Any, groups: Any) -> Source:
 
 def refuse_lazy_frames(data: Any) -> None:
     """Refuse the frames of Dask, Polars and Spark that are computed on demand."""
-    if isinstance(data, tuple | Mapping):
-        for part in data.values() if isinstance(data, Mapping) else data:
-            refuse_lazy_frames(part)
-    elif hasattr(type(data), "divisions") or (hasattr(type(data), "collect") and hasattr(type(data), "columns")):
-        raise InputError(Notice("lazy_frame", kind=type(data).__name__))
+    for kind in map(type, fields_of(data)):
+        if hasattr(kind, "divisions") or (hasattr(kind, "collect") and hasattr(kind, "columns")):
+            raise InputError(Notice("lazy_frame", kind=kind.__name__))
 
 
 def _read(data: Any) -> LoadedData:

@@ -21,9 +21,20 @@ from mitrain.data.adapters import predicts_from_coefficients
 from mitrain.data.learner import Output, Trained, digest, flat_numbers
 from mitrain.estimate import Floats
 from mitrain.notices import Notice
-from mitrain.rows import as_array, copied, is_torch, nested_items, row_count, storable, take
+from mitrain.rows import as_array, copied, evenly_spaced, is_torch, nested_items, storable
 
 _WITNESS_ROWS = 256
+# Steps that mix columns are read off one probe row per feature, which takes the square of this in memory.
+_MOST_PROBED = 1000
+_CHECKED_ROWS = 200
+# Any fixed scales give a valid bound, so of a large table these many rows will do.
+_MOST_ROWS = 20_000
+# Single precision leaves errors well below this share of the scores' spread, and a curved step far above.
+_ROUNDING = 1e-3
+_STATELESS = ("Binarizer", "FunctionTransformer", "Normalizer", "PolynomialFeatures")
+_BY_COLUMN = ("StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler")
+_USED_TO_PREDICT = ("activation", "link", "power", "loss")
+_ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 
 
 @dataclass(frozen=True)
@@ -81,12 +92,6 @@ def adjustable(output: Output, inputs: Any) -> Adjustable | None:
     return None
 
 
-def evenly_spaced(inputs: Any, most: int) -> Any:
-    """Rows from all over a table, which may be sorted."""
-    rows = row_count(inputs)
-    return take(inputs, np.linspace(0, rows - 1, min(rows, most)).astype(np.int64))
-
-
 def shaped(template: Any, flat: Floats) -> Any:
     """The numbers of `flat` in the arrangement of `template`."""
     if isinstance(template, tuple | list):
@@ -107,19 +112,6 @@ def _in_place(trained: Trained, arrays: list[Any], own: Floats) -> Adjustable:
         return trained
 
     return Adjustable(own, lambda weights: write(shaped(arrays, weights)), restore=lambda: write(originals))
-
-
-# Steps that mix columns are read off one probe row per feature, which takes the square of this in memory.
-_MOST_PROBED = 1000
-_CHECKED_ROWS = 200
-# Any fixed scales give a valid bound, so of a large table these many rows will do.
-_MOST_ROWS = 20_000
-# Single precision leaves errors well below this share of the scores' spread, and a curved step far above.
-_ROUNDING = 1e-3
-_STATELESS = ("Binarizer", "FunctionTransformer", "Normalizer", "PolynomialFeatures")
-_BY_COLUMN = ("StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler")
-_USED_TO_PREDICT = ("activation", "link", "power", "loss")
-_ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 
 
 def steps_of(model: Any) -> list[Any]:
@@ -308,19 +300,17 @@ def _through(steps: list[Any], inputs: Any) -> Any:
 
 def _encoded(steps: list[Any]) -> Iterator[int]:
     """The input columns that reach an encoder of categories."""
+    import pandas as pd
+    from sklearn.utils import _safe_indexing
+
     first = steps[0]
-    width = getattr(first, "n_features_in_", 0)
-    if any(_is(step, _ENCODERS) for step in steps):
-        yield from range(width)
-    names = list(getattr(first, "feature_names_in_", ()))
-    for _, branch, columns in getattr(first, "transformers_", ()):
-        if any(_is(step, _ENCODERS) for step in steps_of(branch)):
-            ends: tuple[Any, ...] = (columns.start, columns.stop) if isinstance(columns, slice) else ()
-            if any(isinstance(end, str) for end in ends):
-                columns = slice(ends[0] and names.index(ends[0]), ends[1] and names.index(ends[1]) + 1)
-            elif not ends:
-                columns = [names.index(one) if isinstance(one, str) else one for one in np.atleast_1d(columns).tolist()]
-            yield from np.arange(width)[columns].tolist()
+    places = pd.DataFrame(
+        [range(getattr(first, "n_features_in_", 0))], columns=getattr(first, "feature_names_in_", None)
+    )
+    branches = [(steps_of(branch), columns) for _, branch, columns in getattr(first, "transformers_", ())]
+    for branch, columns in [(steps, slice(None)), *branches]:
+        if any(_is(step, _ENCODERS) for step in branch):
+            yield from np.ravel(_safe_indexing(places, columns, axis=1)).tolist()
 
 
 def _layers(model: Any) -> list[Floats]:

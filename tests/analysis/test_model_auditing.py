@@ -255,6 +255,8 @@ def test_a_module_on_datasets_too_large_to_hold(monkeypatch):
     held = mitrain.audit_model(module, *sets[:2]).metrics()
     monkeypatch.setattr("mitrain.data.datasets.free", lambda: 0)
     assert mitrain.audit_model(module, *sets[:2]).metrics()["test"] == pytest.approx(held["test"])
+    copied = torch.utils.data.ConcatDataset([sets[1]] * 2)
+    assert mitrain.audit_model(module, sets[0], copied).metrics()["test_high"] == pytest.approx(held["test_high"])
     assert mitrain.audit_model(module, sets[0], sets[2]).unmeasured["model_score_cmi"].code == "shifted_rows"
 
 
