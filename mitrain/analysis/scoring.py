@@ -12,7 +12,7 @@ import numpy as np
 from mitrain.analysis.population import held_out
 from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats
-from mitrain.estimators.intervals import binomial_limits, student_quantile
+from mitrain.estimators.intervals import binomial_limits, mean_of, student_quantile
 from mitrain.findings import Findings
 from mitrain.notices import Notice
 from mitrain.render.report_data import Score
@@ -38,29 +38,33 @@ def measure_scores(runs: Runs, findings: Findings, scoring: Any) -> dict[str, Sc
         scoring = scoring if names else ["roc_auc" if "decision_function" in outputs else "balanced_accuracy"]
     outputs["run"] = np.repeat(np.arange(len(outputs["size"])), outputs.pop("size"))
     outputs["sample"] = outputs["sample"][outputs["run"]]
-    rng, example = np.random.default_rng(0), outputs["example"]
     if runs.index is None:
-        example = example + outputs["sample"].astype(int) * (example.max() + 1)
-    outputs["block"] = rng.permutation(example.max() + 1)[example] % _ROW_BLOCKS
+        outputs["example"] = outputs["example"] + outputs["sample"].astype(int) * (outputs["example"].max() + 1)
+    rng = np.random.default_rng(0)
+    outputs["block"] = rng.permutation(outputs["example"].max() + 1)[outputs["example"]] % _ROW_BLOCKS
     outputs["sample"] = outputs["sample"] % _RUN_BLOCKS
     most = _ENTRIES if runs.index is None else max(_ENTRIES, 3 * len(runs.index))
     kept = [rng.permutation(np.flatnonzero(outputs["member"] == side))[:most] for side in (True, False)]
     sides = [{key: values[own] for key, values in outputs.items()} for own in kept]
-    # As for a loss, what two rows do to each other's predictions can double the variance.
-    entries = held_out(runs.designs[runs.lead])
-    factor = 2 if entries is None else 1 + min(1, entries.instability / (1 - entries.share))
-    factor = 1 if runs.designs[runs.lead].count == 1 else factor
-    factor *= runs.index is None or bool(findings.table_size)
-    fewest = np.unique(outputs["truth"][np.unique(example, return_index=True)[1]], return_counts=True)[1].min()
-    found, level, fewest = {}, findings.confidence, fewest * bool(len(classes))
+    # The examples of the rarest class, on each side.
+    truths = [side["truth"][np.unique(side["example"], return_index=True)[1]] for side in sides]
+    fewest = [np.unique(truth, return_counts=True)[1].min() if len(classes) else 0 for truth in truths]
+    found, level, factor = {}, findings.confidence, _factor(runs) if runs.index is None or findings.table_size else 0
     for name, scorer in scorers(scoring).items():
         given = scoring[name] if isinstance(scoring, Mapping) else name
         sign, kind = -1 if given in ERRORS else 1, ERRORS.get(given, given) if isinstance(given, str) else ""
-        train, test = (_replicates(name, scorer, side, classes) for side in sides)
-        shown = [_shaped(jackknife(x, factor, level), kind, fewest, level) for x in (train, test)]
-        shown = [x if sign > 0 else replace(x, value=-x.value, low=-x.high, high=-x.low) for x in shown]
-        found[name] = Score(shown[0], shown[1], sign > 0, sign * test, factor)
+        values = [_replicates(name, scorer, side, classes) for side in sides]
+        shown = (_shaped(jackknife(values[k], factor, level), kind, fewest[k], level) for k in (0, 1))
+        train, test = (x if sign > 0 else replace(x, value=-x.value, low=-x.high, high=-x.low) for x in shown)
+        found[name] = Score(train, test, sign > 0, sign * values[1], factor)
     return found
+
+
+def _factor(runs: Runs) -> float:
+    """As for a loss, what two rows do to each other's predictions can double the variance. One model is fixed."""
+    if (record := runs.designs[runs.lead]).count == 1:
+        return 1
+    return 2 if (entries := held_out(record)) is None else 1 + min(1, entries.instability / (1 - entries.share))
 
 
 def _replicates(name: str, scorer: Any, side: Mapping[str, Any], classes: Any) -> Floats:
@@ -92,17 +96,21 @@ def _auc_within_runs(side: Mapping[str, Any], positive: Any) -> float | None:
 def jackknife(replicates: Floats, factor: float, confidence: float) -> Estimate:
     """Return the first replicate with an interval. `factor` scales the variance from row to row, and 0 omits it."""
     value, parts = replicates[0], np.split(replicates[1:], [_ROW_BLOCKS])
+    if not np.isfinite(replicates).all():
+        return Estimate(value, -math.inf, math.inf, "estimate", method="jackknife")
     rows, runs = (
         student_quantile(len(x) - 1, confidence) ** 2 * (len(x) - 1) * x.var() if len(x) else 0 for x in parts
     )
-    squared = max(factor * rows, bool(factor) * rows + runs) if np.isfinite(replicates).all() else math.inf
-    margin = math.sqrt(squared)
-    return Estimate(value, value - margin, value + margin, "estimate", method="jackknife")
+    margin = math.sqrt(max(factor * rows, bool(factor) * rows + runs))
+    # Like a mean, the score needs more room on the side of its pseudo-values' long tail.
+    pseudo = mean_of((_ROW_BLOCKS - 1) * (parts[0].mean() - parts[0]), confidence=confidence)
+    skew = math.sqrt(factor) * (pseudo.low + pseudo.high)
+    return Estimate(value, value - margin + min(skew, 0), value + margin + max(skew, 0), "estimate", method="jackknife")
 
 
 def _shaped(found: Estimate, kind: str, fewest: int, confidence: float) -> Estimate:
     """Stretch an interval away from the score's best value. `fewest` counts the examples of the rarest class."""
-    value, margin = found.value, found.high - found.value
+    value, margin = found.value, min(found.high - found.value, found.value - found.low)
     if fewest and 0 <= value <= 1 and 0 <= margin < math.inf and not kind.startswith("neg_"):
         # The exact limits of a share with this variance. Where nothing varied, each rare example is one trial.
         variance = (margin / student_quantile(_ROW_BLOCKS - 1, confidence)) ** 2
@@ -111,5 +119,6 @@ def _shaped(found: Estimate, kind: str, fewest: int, confidence: float) -> Estim
         found = replace(found, low=min(float(low), found.low), high=max(float(high), found.high))
     elif kind.startswith(("neg_", "r2", "d2_", "explained_")) and value < (best := float(not kind.startswith("neg_"))):
         stretch = math.exp(min(margin / (best - value), 700))
-        found = replace(found, low=best - (best - value) * stretch, high=best - (best - value) / stretch)
+        beyond = value - margin - found.low if margin < math.inf else 0
+        found = replace(found, low=best - (best - value) * stretch - beyond, high=best - (best - value) / stretch)
     return found.within(0, 1) if _SHARES.match(kind) else found

@@ -11,7 +11,7 @@ import mitrain
 from mitrain.analysis.comparing import _conclusion
 from mitrain.analysis.scoring import jackknife
 from mitrain.cli.options import gates, parsed_limits
-from mitrain.estimators.intervals import student_quantile
+from mitrain.estimators.intervals import mean_of, student_quantile
 
 RNG = np.random.default_rng(0)
 RARE = (np.arange(200) < 8).astype(int)
@@ -59,10 +59,11 @@ def test_errors_are_positive_and_agree_with_the_loss():
     assert 0 < rmse.test.low < rmse.test.value < rmse.test.high and not rmse.larger_is_better
 
 
-def test_the_jackknife_of_a_mean_is_students_interval():
-    values = RNG.normal(size=20)
+def test_the_jackknife_of_a_mean_is_students_interval_with_room_for_skew():
+    values = RNG.exponential(size=20)
     found = jackknife(np.array([values.mean(), *((values.sum() - values) / 19)]), 1, 0.95)
-    assert found.high - found.value == pytest.approx(student_quantile(19, 0.95) * values.std(ddof=1) / 20**0.5)
+    assert found.value - found.low == pytest.approx(student_quantile(19, 0.95) * values.std(ddof=1) / 20**0.5)
+    assert found.high == pytest.approx(mean_of(values, confidence=0.95).high)
 
 
 def test_a_rare_class_is_judged_by_auc_and_a_gate_fails_a_low_one():
