@@ -45,6 +45,8 @@ _PAIRS = "the two members of each pair are exchangeable"
 _BOUNDED = (_PAIRS, "the loss lies in [a, b]")
 _PREDICTED = (*_BOUNDED, "the loss is a function of the recorded prediction and the label")
 _ANY_RUNG = "Per example: CMI/n, f-CMI, e-CMI or ld-MI"
+_TRAIN = {"train_risk": "train"}
+_ROOT_OF_MOMENT = Subject("expected gap", lambda arguments: math.sqrt(arguments["second_moment"]))
 _RESCALED = ", with the loss rescaled to [0, 1]"
 
 _bounded = partial(Entry, assumes=_BOUNDED, unit_loss=True)
@@ -60,87 +62,62 @@ def _root(key: str, title: str, source: str, quantity: str, **more: Any) -> Entr
     measured = QUANTITIES[quantity]
     formula = f"|gap| ≤ (b − a) √(2 {measured.per_example})"
     inputs = {"information": f"{quantity}/n" if measured.total else quantity}
-    return _bounded(bounds.cmi_root, title, (source,), key=key, formula=formula, inputs=inputs, **more)
+    return _bounded(bounds.cmi_root, title, (source,)).in_reports(key, formula, inputs, **more)
 
 
 def _mean_root(key: str, title: str, source: str, quantity: str, **more: Any) -> Entry:
     """The mean over pairs of √(2J), which the analysis measures under the same key."""
     formula = f"|gap| ≤ (b − a) mean_i √(2 {QUANTITIES[quantity].symbol}_i)"
-    entry = partial(_bounded, _as_it_is, title, (source,), key=key, formula=formula, floor="interval")
-    return entry(inputs={"mean_root": key}, requires=(quantity,), **more)
+    entry = _bounded(_as_it_is, title, (source,), floor="interval")
+    return entry.in_reports(key, formula, {"mean_root": key}, requires=(quantity,), **more)
 
 
 _ON_SUPERSAMPLES = (
     _root("cmi_root", "CMI bound", "steinke2020", "cmi", subject=EXPECTED_GAP, information=_ANY_RUNG),
-    _on_risk(
-        bounds.cmi_linear,
-        "CMI bound, linear",
-        ("steinke2020",),
-        EXPECTED_RISK,
+    _on_risk(bounds.cmi_linear, "CMI bound, linear", ("steinke2020",), EXPECTED_RISK).in_reports(
+        "cmi_linear",
+        "test ≤ 2 train + 3 CMI/n" + _RESCALED,
+        {"information": "cmi/n"} | _TRAIN,
         information="Per example: CMI/n",
-        key="cmi_linear",
-        formula="test ≤ 2 train + 3 CMI/n" + _RESCALED,
-        inputs={"information": "cmi/n", "train_risk": "train"},
     ),
     _root("f_cmi_root", "f-CMI bound", "harutyunyan2021", "f_cmi", assumes=_PREDICTED),
     _mean_root("f_cmi_mean_root", "f-CMI bound, mean of roots", "harutyunyan2021", "f_cmi", assumes=_PREDICTED),
     _root("e_cmi_root", "e-CMI bound", "hellstrom2022", "e_cmi"),
     _mean_root("e_cmi_mean_root", "e-CMI bound, mean of roots", "hellstrom2022", "e_cmi"),
-    _on_risk(
-        bounds.cmi_kl,
-        "e-CMI bound, binary kl",
-        ("hellstrom2022",),
-        EXPECTED_RISK,
+    _on_risk(bounds.cmi_kl, "e-CMI bound, binary kl", ("hellstrom2022",), EXPECTED_RISK).in_reports(
+        "e_cmi_kl",
+        "kl(train ‖ (train + test)/2) ≤ e-CMI" + _RESCALED,
+        {"information": "e_cmi"} | _TRAIN,
         information="Per example: CMI/n, f-CMI or e-CMI, never ld-MI",
-        key="e_cmi_kl",
-        formula="kl(train ‖ (train + test)/2) ≤ e-CMI" + _RESCALED,
-        inputs={"information": "e_cmi", "train_risk": "train"},
     ),
     _root("ld_mi_root", "Loss difference", "wang2023", "ld_mi"),
-    _on_risk(
-        bounds.cmi_interpolating,
-        "Interpolating",
-        ("steinke2020", "wang2023"),
-        EXPECTED_RISK,
+    _on_risk(bounds.cmi_interpolating, "Interpolating", ("steinke2020", "wang2023"), EXPECTED_RISK).in_reports(
+        "interpolating",
+        "test ≤ a + (b − a) ld-MI/ln 2",
+        {"information": "ld_mi"},
         information=_ANY_RUNG,
-        key="interpolating",
-        formula="test ≤ a + (b − a) ld-MI/ln 2",
         assumes=(*_BOUNDED, "the training loss is always a, as it was in every run"),
         requires=("interpolates",),
-        inputs={"information": "ld_mi"},
     ),
-    _on_risk(
-        bounds.cmi_interpolating,
-        "CMI bound, interpolating",
-        ("steinke2020",),
-        key="cmi_interpolating",
-        formula="test ≤ CMI/(n ln 2)",
+    _on_risk(bounds.cmi_interpolating, "CMI bound, interpolating", ("steinke2020",)).in_reports(
+        "cmi_interpolating",
+        "test ≤ CMI/(n ln 2)",
+        {"information": "cmi/n"},
         assumes=(*_BOUNDED, "zero training loss"),
         requires=("erm_interpolates",),
-        inputs={"information": "cmi/n"},
     ),
-    Entry(
-        bounds.cmi_second_moment,
-        "Second moment",
-        ("steinke2020",),
-        Subject("expected gap", lambda arguments: math.sqrt(arguments["second_moment"])),
+    Entry(bounds.cmi_second_moment, "Second moment", ("steinke2020",), _ROOT_OF_MOMENT, derived=True).in_reports(
+        "second_moment",
+        "|gap| ≤ √(2 E[Δ²] ld-MI), Δ being a pair's loss difference",
+        {"information": "ld_mi", "second_moment": "second_moment"},
         information=_ANY_RUNG,
-        key="second_moment",
-        derived=True,
-        formula="|gap| ≤ √(2 E[Δ²] ld-MI), Δ being a pair's loss difference",
         assumes=(_PAIRS, "E[Δ²] is finite, and the runs saw the tail that makes it up"),
-        inputs={"information": "ld_mi", "second_moment": "second_moment"},
     ),
-    _bounded(
-        bounds.cmi_fast_rate,
-        "Fast rate",
-        ("wang2023",),
-        EXPECTED_GAP,
+    _bounded(bounds.cmi_fast_rate, "Fast rate", ("wang2023",), EXPECTED_GAP).in_reports(
+        "fast_rate",
+        f"gap ≤ C1 train + I(loss; bit)/C2 at the best constants with e^(2 C2) + e^(−2 C2 (C1 + 1)) ≤ 2{_RESCALED}",
+        {"information": "single_loss"} | _TRAIN,
         information="Per example: Is of a single loss, or e-CMI, never ld-MI",
-        key="fast_rate",
-        formula="gap ≤ C1 train + I(loss; bit)/C2 at the best constants with e^(2 C2) + e^(−2 C2 (C1 + 1)) ≤ 2"
-        + _RESCALED,
-        inputs={"information": "single_loss", "train_risk": "train"},
     ),
     Entry(bounds.compression_cmi, "CMI of a compression scheme", ("steinke2020",), CMI),
     Entry(bounds.private_cmi, "CMI under differential privacy", ("steinke2020",), CMI),
@@ -150,39 +127,25 @@ _ON_SUPERSAMPLES = (
 _AT_RANDOM = "each example is held out with chance q, whatever the data, and p = 1 − q"
 _INPUTS = {"information": "leave_out_cmi", "held_out": "held_out"}
 _entry = partial(Entry, derived=True, information="Per example: between its loss and whether it was held out")
-_bounded_entry = partial(_entry, assumes=(_AT_RANDOM, "the loss lies in [a, b]"), unit_loss=True)
+_in_range = partial(_entry, assumes=(_AT_RANDOM, "the loss lies in [a, b]"), unit_loss=True)
 
 _ON_LEAVING_OUT = (
-    _bounded_entry(
-        bounds.leave_out_root,
-        "Leave-out",
-        ("rammal2022",),
-        EXPECTED_GAP,
-        key="leave_out_root",
-        formula="|gap| ≤ (b − a) √(J/(2pq))",
-        inputs=_INPUTS,
+    _in_range(bounds.leave_out_root, "Leave-out", ("rammal2022",), EXPECTED_GAP).in_reports(
+        "leave_out_root", "|gap| ≤ (b − a) √(J/(2pq))", _INPUTS
     ),
-    _bounded_entry(
-        bounds.leave_out_kl,
-        "Leave-out, binary kl",
-        ("haghifam2022", "hellstrom2022"),
-        EXPECTED_RISK,
-        key="leave_out_kl",
+    _in_range(bounds.leave_out_kl, "Leave-out, binary kl", ("haghifam2022", "hellstrom2022"), EXPECTED_RISK).in_reports(
+        "leave_out_kl",
+        "q kl(test ‖ m) + p kl(train ‖ m) ≤ J, with m = p train + q test and the loss rescaled to [0, 1]",
+        _INPUTS | _TRAIN,
         on="expected_risk",
-        formula="q kl(test ‖ m) + p kl(train ‖ m) ≤ J, with m = p train + q test and the loss rescaled to [0, 1]",
-        inputs=_INPUTS | {"train_risk": "train"},
     ),
-    _entry(
-        bounds.leave_out_second_moment,
-        "Leave-out, second moment",
-        ("ordentlich2005",),
-        Subject("expected gap"),
-        key="leave_out_second_moment",
-        formula="|gap| ≤ √(V J (p − q)/ln(p/q))/(pq), V being the variance of an example's loss across runs",
+    _entry(bounds.leave_out_second_moment, "Leave-out, second moment", ("ordentlich2005",)).in_reports(
+        "leave_out_second_moment",
+        "|gap| ≤ √(V J (p − q)/ln(p/q))/(pq), V being the variance of an example's loss across runs",
+        _INPUTS | {"variance": "leave_out_variance"},
+        subject=Subject("expected gap"),
         assumes=(_AT_RANDOM, "V is finite, and the runs saw the tail that makes it up"),
-        inputs=_INPUTS | {"variance": "leave_out_variance"},
     ),
 )
-
 
 SECTIONS = {"Conditional mutual information": _ON_SUPERSAMPLES, "Leaving out a share": _ON_LEAVING_OUT}

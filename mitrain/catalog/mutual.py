@@ -78,15 +78,17 @@ _SEPARATE_STEPS = (*_STEPS, "each example's gradient ignores the rest of its bat
 _GAUSSIAN = "W is Gaussian, alone and given one example, and ignores the order of the examples"
 _REMAINDER = " + the measured gap(W) − gap(W'), for W' = W + N(0, s²I)"
 _CLIPPED = "gradients of norm at most G"
+_STEP_USES = ("step sizes", "step noise")
+_SIGMA = {"sigma": "sigma"}
+_SMOOTHED = {"remainder": "smoothing_remainder"} | _SIGMA
 
-_global = partial(Entry, title="Global (Xu–Raginsky)", sources=("xu2017",), key="xu_raginsky", assumes=_ON_W)
-_individual = partial(Entry, title="Individual-sample", sources=("bu2020",), key="individual_sample", assumes=_ON_W)
-_derived = partial(_individual, derived=True)
-_on_losses = partial(_derived, bounds.individual_sample, assumes=("i.i.d. examples", "a bounded loss"), unit_loss=True)
-_gaussian = partial(
-    _derived, title="Individual-sample, Gaussian form", key="individual_sample_gaussian", assumes=(*_ON_W, _GAUSSIAN)
-)
-_on_steps = partial(Entry, design="resample", uses=("clip", "step sizes", "step noise"))
+_on_w = partial(Entry, assumes=_ON_W)
+_global = partial(_on_w, title="Global (Xu–Raginsky)")
+_individual = partial(_on_w, title="Individual-sample", sources=("bu2020",), floor="value")
+_derived = partial(Entry, sources=("bu2020",), derived=True)
+_on_losses = partial(_derived, assumes=("i.i.d. examples", "a bounded loss"), unit_loss=True)
+_gaussian = partial(_derived, title="Individual-sample, Gaussian form", assumes=(*_ON_W, _GAUSSIAN))
+_on_steps = partial(Entry, design="resample", uses=("clip", *_STEP_USES))
 
 
 def output_noise(*, dimension: int, norm: float, noise_std: float, n: int, sigma: float = 0.5) -> float:
@@ -112,187 +114,123 @@ def _scaled(per_sigma: float, sigma: float) -> float:
 
 
 _ON_INFORMATION = (
-    _global(
-        _tabulated_dual,
-        sources=("xu2017", "bu2020"),
-        formula="gap ≤ ψ*⁻¹(I(W;S) / n)",
-        inputs={"information": "global/n", "psi": "psi"},
+    _global(_tabulated_dual, sources=("xu2017", "bu2020")).in_reports(
+        "xu_raginsky", "gap ≤ ψ*⁻¹(I(W;S) / n)", {"information": "global/n", "psi": "psi"}
     ),
-    _global(
-        bounds.xu_raginsky,
-        subject=EXPECTED_GAP,
-        information=_WHOLE,
-        formula="|gap| ≤ √(2σ² I(W;S) / n)",
-        inputs={"information": "global", "n": "n", "sigma": "sigma"},
+    _global(bounds.xu_raginsky, sources=("xu2017",), subject=EXPECTED_GAP, information=_WHOLE).in_reports(
+        "xu_raginsky", "|gap| ≤ √(2σ² I(W;S) / n)", {"information": "global", "n": "n"} | _SIGMA
     ),
-    _on_losses(
-        title="Individual-sample, from losses",
-        key="individual_sample_evaluated",
-        formula="|gap| ≤ (b − a) √(J/2), J = E_z KL(law of l(W, z) given Zi = z ‖ law of l(W, z))",
-        inputs={"information": "individual_evaluated"},
-        floor="value",
+    _on_losses(bounds.individual_sample, "Individual-sample, from losses", floor="value").in_reports(
+        "individual_sample_evaluated",
+        "|gap| ≤ (b − a) √(J/2), J = E_z KL(law of l(W, z) given Zi = z ‖ law of l(W, z))",
+        {"information": "individual_evaluated"},
     ),
-    _on_losses(
-        title="Individual-sample, pooled",
-        key="individual_sample_pooled",
-        formula="|gap| ≤ (b − a) √(kl(training risk ‖ risk)/2)",
-        inputs={"information": "individual_pooled"},
+    _on_losses(bounds.individual_sample, "Individual-sample, pooled").in_reports(
+        "individual_sample_pooled",
+        "|gap| ≤ (b − a) √(kl(training risk ‖ risk)/2)",
+        {"information": "individual_pooled"},
     ),
-    _individual(
-        bounds.inverse_dual,
-        subject=Subject("expected gap"),
-        information="I(W;Zi), or I(W;S)/n",
-        formula="gap ≤ ψ*⁻¹(mean_i I(W;Zi))",
-        inputs={"information": "individual", "psi": "psi"},
+    _individual(bounds.inverse_dual, subject=Subject("expected gap"), information="I(W;Zi), or I(W;S)/n").in_reports(
+        "individual_sample",
+        "gap ≤ ψ*⁻¹(mean_i I(W;Zi))",
+        {"information": "individual", "psi": "psi"},
         applied=_tabulated_dual,
-        floor="value",
     ),
-    _individual(
-        bounds.individual_sample,
-        subject=EXPECTED_GAP,
+    _individual(bounds.individual_sample, subject=EXPECTED_GAP).in_reports(
+        "individual_sample",
+        "|gap| ≤ mean_i √(2σ² I(W;Zi))",
+        {"information": "individual_roots"} | _SIGMA,
         information="I(W;Zi): their mean, or one for each example",
-        formula="|gap| ≤ mean_i √(2σ² I(W;Zi))",
-        inputs={"information": "individual_roots", "sigma": "sigma"},
         requires=("individual",),
-        floor="value",
     ),
-    _gaussian(
-        _tabulated_dual, formula="gap ≤ ψ*⁻¹(I(W;Zi))", inputs={"information": "individual_gaussian", "psi": "psi"}
+    _gaussian(_tabulated_dual).in_reports(
+        "individual_sample_gaussian", "gap ≤ ψ*⁻¹(I(W;Zi))", {"information": "individual_gaussian", "psi": "psi"}
     ),
-    _gaussian(
-        bounds.individual_sample,
-        formula="|gap| ≤ √(2σ² I(W;Zi)), with I(W;Zi) ≈ −½ Σ_j ln(1 − λ_j/(n(λ_j + s²)))",
-        inputs={"information": "individual_gaussian", "sigma": "sigma"},
+    _gaussian(bounds.individual_sample).in_reports(
+        "individual_sample_gaussian",
+        "|gap| ≤ √(2σ² I(W;Zi)), with I(W;Zi) ≈ −½ Σ_j ln(1 − λ_j/(n(λ_j + s²)))",
+        {"information": "individual_gaussian"} | _SIGMA,
     ),
-    Entry(
-        _smoothed,
-        "Global, smoothed",
-        ("xu2017", "neu2021"),
-        key="xu_raginsky_smoothed",
-        derived=True,
-        formula="gap ≤ √(2σ² I(W';S) / n)" + _REMAINDER,
-        assumes=_ON_W,
-        inputs={"information": "global_smoothed/n", "remainder": "smoothing_remainder", "sigma": "sigma"},
+    _on_w(_smoothed, "Global, smoothed", ("xu2017", "neu2021"), derived=True).in_reports(
+        "xu_raginsky_smoothed",
+        "gap ≤ √(2σ² I(W';S) / n)" + _REMAINDER,
+        {"information": "global_smoothed/n"} | _SMOOTHED,
     ),
-    Entry(
-        _smoothed,
-        "Individual-sample, smoothed",
-        ("bu2020", "neu2021"),
-        key="individual_sample_smoothed",
-        derived=True,
-        formula="gap ≤ √(2σ² I(W';Zi))" + _REMAINDER,
+    Entry(_smoothed, "Individual-sample, smoothed", ("bu2020", "neu2021"), derived=True).in_reports(
+        "individual_sample_smoothed",
+        "gap ≤ √(2σ² I(W';Zi))" + _REMAINDER,
+        {"information": "individual_smoothed"} | _SMOOTHED,
         assumes=(*_ON_W, _GAUSSIAN.replace("W", "W'")),
-        inputs={"information": "individual_smoothed", "remainder": "smoothing_remainder", "sigma": "sigma"},
     ),
     Entry(bounds.gaussian_mean_bound, "Mean of Gaussians", ("bu2020",), Subject("expected gap")),
     Entry(bounds.output_noise_information, "Information under output noise", ("xu2017",), _INFORMATION, derived=True),
-    Entry(
-        output_noise,
-        "Output noise, by norm",
-        ("xu2017",),
-        EXPECTED_GAP,
-        key="output_noise_norm",
-        derived=True,
-        formula="|gap| ≤ √(σ² d ln(1 + B²/(d s²))/n)",
+    Entry(output_noise, "Output noise, by norm", ("xu2017",), EXPECTED_GAP, derived=True).in_reports(
+        "output_noise_norm",
+        "|gap| ≤ √(σ² d ln(1 + B²/(d s²))/n)",
+        {"information": "output_noise_cap", "n": "n"} | _SIGMA,
         assumes=("i.i.d. examples", "W is a vector of norm at most B plus N(0, s²I)"),
-        inputs={"information": "output_noise_cap", "n": "n", "sigma": "sigma"},
         design="resample",
         uses=("radius", "output noise"),
         applied=bounds.xu_raginsky,
     ),
-    _on_steps(
-        bounds.noisy_steps_information,
-        "Noisy steps",
-        ("pensia2018",),
-        _INFORMATION,
-        key="pensia",
-        formula="|gap| ≤ √(σ² Σ_t d ln(1 + η_t²G²/(d s_t²))/n)",
+    _on_steps(bounds.noisy_steps_information, "Noisy steps", ("pensia2018",), _INFORMATION).in_reports(
+        "pensia",
+        "|gap| ≤ √(σ² Σ_t d ln(1 + η_t²G²/(d s_t²))/n)",
+        {"information": "noisy_steps_cap", "n": "n"} | _SIGMA,
         assumes=(*_STEPS, _CLIPPED),
-        inputs={"information": "noisy_steps_cap", "n": "n", "sigma": "sigma"},
         applied=bounds.xu_raginsky,
     ),
-    _on_steps(
-        bounds.sgld_by_example,
-        "Noisy steps, by example",
-        ("bu2020",),
-        _SCHEDULED_GAP,
-        key="sgld_by_example",
-        formula="|gap| ≤ E (σ/n) Σ_i √(Σ_{t in T_i} η_t²G²/s_t²)",
+    _on_steps(bounds.sgld_by_example, "Noisy steps, by example", ("bu2020",), _SCHEDULED_GAP).in_reports(
+        "sgld_by_example",
+        "|gap| ≤ E (σ/n) Σ_i √(Σ_{t in T_i} η_t²G²/s_t²)",
+        {"per_sigma": "steps_by_example"} | _SIGMA,
         assumes=(*_STEPS, _CLIPPED, "one example a step"),
-        inputs={"per_sigma": "steps_by_example", "sigma": "sigma"},
         applied=_scaled,
     ),
-    _on_steps(
-        bounds.gradient_variance,
-        "Gradient variance",
-        ("wang2021",),
-        _SCHEDULED_GAP,
-        key="gradient_variance",
-        formula="|gap| ≤ (σ√(2b)/(2n)) Σ_j √(Σ_{t in T_j} β_t η_t Var_t), with s_t² = 2η_t/β_t",
+    _on_steps(bounds.gradient_variance, "Gradient variance", ("wang2021",), _SCHEDULED_GAP).in_reports(
+        "gradient_variance",
+        "|gap| ≤ (σ√(2b)/(2n)) Σ_j √(Σ_{t in T_j} β_t η_t Var_t), with s_t² = 2η_t/β_t",
+        {"per_sigma": "steps_by_variance"} | _SIGMA,
         assumes=(*_STEPS, "fixed, disjoint batches"),
-        inputs={"per_sigma": "steps_by_variance", "sigma": "sigma"},
-        uses=("gradient variance", "step sizes", "step noise"),
+        uses=("gradient variance", *_STEP_USES),
         applied=_scaled,
     ),
     Entry(bounds.gibbs_gap, "Gibbs posterior", ("aminian2021",), value_of("expected gap"), information=_WHOLE),
 )
 
-
 # Each holds in every design. The analysis says which design its input was measured in.
 _on_pairs = partial(Entry, assumes=(*_SEPARATE_STEPS, "the loss lies in [a, b]"), unit_loss=True)
 _ON_PATHS = (
-    Entry(
-        bounds.clipped_steps,
-        "Clipped steps",
-        ("negrea2019",),
-        _SCHEDULED_GAP,
-        key="clipped_steps",
-        derived=True,
-        formula="|gap| ≤ √(2σ² Σ_t K_t), K_t being what a gradient of norm G reveals in step t: 1/(2z_t²) for full "
-        "batches, with noise of z_t G on their sum",
+    Entry(bounds.clipped_steps, "Clipped steps", ("negrea2019",), _SCHEDULED_GAP, derived=True).in_reports(
+        "clipped_steps",
+        "|gap| ≤ √(2σ² Σ_t K_t), K_t being what a gradient of norm G reveals in step t: 1/(2z_t²) for full batches, "
+        "with noise of z_t G on their sum",
+        {"information": "clipped_steps_cap", "sigma": "clipped_steps_sigma"},
         assumes=(*_SEPARATE_STEPS, _CLIPPED),
-        inputs={"information": "clipped_steps_cap", "sigma": "clipped_steps_sigma"},
-        uses=("clip", "step sizes", "step noise"),
+        uses=("clip", *_STEP_USES),
         applied=bounds.individual_sample,
     ),
-    Entry(
-        bounds.individual_sample,
-        "Incoherence",
-        ("negrea2019",),
-        key="negrea",
-        formula="|gap| ≤ √(2σ² Σ_t η_t² E‖ξ_t‖²/(2s_t²)), ξ_t being the batch's gradient less its prediction "
-        "without one example; for Poisson batches each term is the divergence of a mixture",
-        assumes=_SEPARATE_STEPS,
-        inputs={"information": "incoherence", "sigma": "incoherence_sigma"},
-        uses=("gradient incoherence", "step sizes", "step noise"),
+    Entry(bounds.individual_sample, "Incoherence", ("negrea2019",), assumes=_SEPARATE_STEPS).in_reports(
+        "negrea",
+        "|gap| ≤ √(2σ² Σ_t η_t² E‖ξ_t‖²/(2s_t²)), ξ_t being the batch's gradient less its prediction without one "
+        "example; for Poisson batches each term is the divergence of a mixture",
+        {"information": "incoherence", "sigma": "incoherence_sigma"},
+        uses=("gradient incoherence", *_STEP_USES),
     ),
-    _on_pairs(
-        bounds.cmi_root,
-        "Hypothesis test",
-        ("haghifam2020",),
-        key="haghifam",
-        formula="|gap| ≤ (b − a) √(2 Σ_t E ‖δ_t‖²(u − π_t)²/(2s_t²)), δ_t being what a pair's bit u changes in "
-        "step t and π_t its posterior; for Poisson batches the sum is the path CMI itself",
-        inputs={"information": "hypothesis_test"},
-        uses=("gradients of pairs", "step sizes", "step noise"),
+    _on_pairs(bounds.cmi_root, "Hypothesis test", ("haghifam2020",)).in_reports(
+        "haghifam",
+        "|gap| ≤ (b − a) √(2 Σ_t E ‖δ_t‖²(u − π_t)²/(2s_t²)), δ_t being what a pair's bit u changes in step t and π_t "
+        "its posterior; for Poisson batches the sum is the path CMI itself",
+        {"information": "hypothesis_test"},
+        uses=("gradients of pairs", *_STEP_USES),
     ),
-    _on_pairs(
-        bounds.cmi_root,
-        "Path CMI",
-        ("haghifam2020",),
-        key="trajectory_cmi_root",
-        formula="|gap| ≤ (b − a) √(2 path CMI)",
-        inputs={"information": "trajectory_cmi"},
+    _on_pairs(bounds.cmi_root, "Path CMI", ("haghifam2020",)).in_reports(
+        "trajectory_cmi_root", "|gap| ≤ (b − a) √(2 path CMI)", {"information": "trajectory_cmi"}
     ),
-    _on_pairs(
-        bounds.cmi_kl,
-        "Path CMI, binary kl",
-        ("hellstrom2022",),
-        key="trajectory_cmi_kl",
-        derived=True,
-        on="expected_risk",
-        formula="kl(train ‖ (train + test)/2) ≤ path CMI, with the loss rescaled to [0, 1]",
-        inputs={"information": "trajectory_cmi", "train_risk": "train"},
+    _on_pairs(bounds.cmi_kl, "Path CMI, binary kl", ("hellstrom2022",), derived=True, on="expected_risk").in_reports(
+        "trajectory_cmi_kl",
+        "kl(train ‖ (train + test)/2) ≤ path CMI, with the loss rescaled to [0, 1]",
+        {"information": "trajectory_cmi", "train_risk": "train"},
     ),
 )
 SECTIONS = {"Mutual information": _ON_INFORMATION, "Paths of noisy steps": _ON_PATHS}

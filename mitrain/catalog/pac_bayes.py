@@ -30,113 +30,76 @@ UNIT_LOSS = ("i.i.d. examples", "loss in [0, 1]")
 _OF_MODEL = {"train_risk": "train", "n": "n", "delta": "delta"}
 _REFERENCES = {"second_moment": "reference_difference", "reference_moment": "reference_moment"}
 _REFERENCE_TERM = " + min over ν of νϑ(ν)V′ + 2 ln(2|G|/δ) / νn"
+_CODED = ("train", "code_length")
 
 
 def _on_model(gap: Callable[..., float], title: str, *sources: str, **more: Any) -> Entry:
     """A bound on one model's gap, which reports add to its training loss."""
-    entry = partial(Entry, gap, title, sources, subject=GAP, on="model_risk", assumes=UNIT_LOSS)
-    applied: dict[str, Any] = {"applied": lambda train_risk, **others: train_risk + gap(**others)}
-    return entry(**applied | more | {"inputs": _OF_MODEL | more["inputs"]})
+
+    def risk(train_risk: float, **others: Any) -> float:
+        return train_risk + gap(**others)
+
+    return partial(Entry, gap, title, sources, subject=GAP, on="model_risk", assumes=UNIT_LOSS, applied=risk)(**more)
 
 
 _ON_CLASSES = (
     Entry(bounds.vc_cmi, "CMI of a consistent ERM", ("steinke2020", "grunwald2021"), CMI),
-    Entry(
-        bounds.bernstein_expected,
-        "Fast rate, in expectation",
-        ("grunwald2021",),
-        EXPECTED_GAP,
-        key="bernstein_expected",
-        formula="gap ≤ min(1, 2β) E[R] + 4 pow(CMI / nη)",
+    Entry(bounds.bernstein_expected, "Fast rate, in expectation", ("grunwald2021",), EXPECTED_GAP).in_reports(
+        "bernstein_expected",
+        "gap ≤ min(1, 2β) E[R] + 4 pow(CMI / nη)",
+        {"bernstein": "bernstein", "cmi": "cmi", "excess": "excess", "n": "n"},
         assumes=UNIT_LOSS,
-        inputs={"bernstein": "bernstein", "cmi": "cmi", "excess": "excess", "n": "n"},
     ),
-    _on_model(
-        bounds.vc_gap,
-        "VC",
-        "mohri2018",
-        key="vc",
-        formula="L ≤ Lh + √(2d ln(en/d) / n) + √(ln(1/δ) / 2n)",
-        requires=("in_class",),
-        inputs={"dimension": "dimension"},
-        uses=("train", "dimension"),
+    _on_model(bounds.vc_gap, "VC", "mohri2018", requires=("in_class",), uses=("train", "dimension")).in_reports(
+        "vc", "L ≤ Lh + √(2d ln(en/d) / n) + √(ln(1/δ) / 2n)", _OF_MODEL | {"dimension": "dimension"}
     ),
-    _on_model(
-        bounds.rademacher_gap,
-        "Rademacher",
-        "mohri2018",
-        key="rademacher",
-        formula="L ≤ Lh + 2R̂ + 3√(ln(2/δ) / 2n)",
-        requires=("in_class",),
-        inputs={"complexity": "rademacher"},
-        uses=("train", "rademacher"),
+    _on_model(bounds.rademacher_gap, "Rademacher", "mohri2018", uses=("train", "rademacher")).in_reports(
+        "rademacher", "L ≤ Lh + 2R̂ + 3√(ln(2/δ) / 2n)", _OF_MODEL | {"complexity": "rademacher"}, requires=("in_class",)
     ),
-    _on_model(
-        bounds.unexpected_bernstein,
-        "Un-expected Bernstein",
-        "mhammedi2019",
-        key="unexpected_bernstein",
-        formula="L ≤ Lh + min over η in G of ηϑ(η)V + (KL + ln(|G|/δ)) / ηn",
-        inputs={"kl": "code_length"},
-        uses=("train", "code_length"),
+    _on_model(bounds.unexpected_bernstein, "Un-expected Bernstein", "mhammedi2019", uses=_CODED).in_reports(
+        "unexpected_bernstein",
+        "L ≤ Lh + min over η in G of ηϑ(η)V + (KL + ln(|G|/δ)) / ηn",
+        _OF_MODEL | {"kl": "code_length"},
         # A loss in [0, 1] is at least its square, so the training loss serves as V.
         applied=lambda train_risk, **others: train_risk + bounds.unexpected_bernstein(train_risk, **others),
     ),
-    _on_model(
-        bounds.unexpected_bernstein,
-        "Un-expected Bernstein, with references",
-        "mhammedi2019",
+    _on_model(bounds.unexpected_bernstein, "Un-expected Bernstein, with references", "mhammedi2019").in_reports(
+        "unexpected_bernstein_reference",
+        "L ≤ Lh + min over η of ηϑ(η)V + 2(KL + ln(2|G|/δ)) / ηn" + _REFERENCE_TERM,
+        _OF_MODEL | {"kl": "code_length"} | _REFERENCES,
         subject=None,
-        key="unexpected_bernstein_reference",
         derived=True,
-        formula="L ≤ Lh + min over η of ηϑ(η)V + 2(KL + ln(2|G|/δ)) / ηn" + _REFERENCE_TERM,
-        inputs={"kl": "code_length", **_REFERENCES},
-        uses=("train", "code_length"),
+        uses=_CODED,
     ),
-    _on_model(
-        bounds.conditional_bernstein,
-        "Conditional Bernstein, with references",
-        "grunwald2021",
-        "mhammedi2019",
-        key="conditional_bernstein",
-        derived=True,
-        formula="L ≤ Lh + min over η of ηC(η)V + 2(K + ln(2|G|/δ)) / ηn" + _REFERENCE_TERM,
-        inputs={"kl": "conditional_kl", **_REFERENCES},
+    _on_model(bounds.conditional_bernstein, "Conditional Bernstein, with references", derived=True).in_reports(
+        "conditional_bernstein",
+        "L ≤ Lh + min over η of ηC(η)V + 2(K + ln(2|G|/δ)) / ηn" + _REFERENCE_TERM,
+        _OF_MODEL | {"kl": "conditional_kl"} | _REFERENCES,
+        sources=("grunwald2021", "mhammedi2019"),
     ),
-    _on_model(
-        bounds.conditional_pac_bayes,
-        "Conditional PAC-Bayes",
-        "hellstrom2020",
-        key="conditional_pac_bayes",
-        formula="L ≤ Lh + √(2(K + ln(2√n/δ)) / (n − 1)) + √(ln(4/δ) / 2n)",
-        inputs={"kl": "conditional_kl"},
+    _on_model(bounds.conditional_pac_bayes, "Conditional PAC-Bayes", "hellstrom2020").in_reports(
+        "conditional_pac_bayes",
+        "L ≤ Lh + √(2(K + ln(2√n/δ)) / (n − 1)) + √(ln(4/δ) / 2n)",
+        _OF_MODEL | {"kl": "conditional_kl"},
     ),
-    _on_model(
-        bounds.bernstein_probable,
-        "Fast rate, 1 − δ",
-        "grunwald2021",
-        key="bernstein_probable",
-        formula="L ≤ Lh + min(1, 2β)R + 8 pow((K + llog) / nη) + η/(4√n) + 24 ln(1/δ) / (η√n)",
-        inputs={"bernstein": "bernstein", "kl": "conditional_kl", "excess": "excess"},
+    _on_model(bounds.bernstein_probable, "Fast rate, 1 − δ", "grunwald2021").in_reports(
+        "bernstein_probable",
+        "L ≤ Lh + min(1, 2β)R + 8 pow((K + llog) / nη) + η/(4√n) + 24 ln(1/δ) / (η√n)",
+        _OF_MODEL | {"bernstein": "bernstein", "kl": "conditional_kl", "excess": "excess"},
     ),
 )
 
-
 _BANERJEE, _CATONI, _ORACLE = ("banerjee2021",), ("catoni2007",), ("dziugaite2025",)
+_SEEGER, _GUESSING = ("seeger2002", "maurer2004"), ("buzaglo2024", *_ORACLE)
 
 _BOUNDED = (
     Entry(bounds.mcallester, "McAllester", ("mcallester1999", "maurer2004"), RISK),
-    Entry(
-        bounds.pac_bayes_kl,
-        "PAC-Bayes kl",
-        ("seeger2002", "maurer2004"),
-        RISK,
-        key="pac_bayes_kl",
-        on="model_risk",
-        formula="kl(Lh ‖ L) ≤ (KL + ln(2√n/δ)) / n",
+    Entry(bounds.pac_bayes_kl, "PAC-Bayes kl", _SEEGER, RISK, on="model_risk").in_reports(
+        "pac_bayes_kl",
+        "kl(Lh ‖ L) ≤ (KL + ln(2√n/δ)) / n",
+        {"train_risk": "train", "kl": "code_length", "n": "n", "delta": "delta"},
         assumes=UNIT_LOSS,
-        inputs={"train_risk": "train", "kl": "code_length", "n": "n", "delta": "delta"},
-        uses=("train", "code_length"),
+        uses=_CODED,
     ),
     Entry(bounds.pac_bayes_relaxed, "Relaxed kl", ("mcallester2003",), RISK),
     Entry(bounds.catoni, "Catoni", _CATONI, RISK),
@@ -168,8 +131,6 @@ _TEACHERS = (
     Entry(bounds.coded_model, "One coded model", ("langford2005",), RISK),
     Entry(bounds.safe_log_z, "Partition function", _ORACLE, _LOG_Z, derived=True),
 )
-
-
 SECTIONS = {
     "VC classes and fast rates": _ON_CLASSES,
     "PAC-Bayes": _BOUNDED,
@@ -179,53 +140,30 @@ SECTIONS = {
 
 _IID = "The rows are independent draws from the population on which the model is used."
 _FIXED = "chosen without these rows, or from a list that was fixed in advance and whose length was passed as tried."
-_ONE_DRAW = (_IID, f"The features, the prior, the settings and the seed were {_FIXED}")
+_ONE_DRAW = f"The features, the prior, the settings and the seed were {_FIXED}"
+_certified = partial(Entry, assumes=(_IID,))
 # The theorem of each kind of certificate. Its `function` is the one that computes the certificate.
 CERTIFIED = {
-    "hold_out": Entry(
-        bounds.coded_model,
-        "Hold-out",
-        ("langford2005",),
-        formula="L ≤ kl⁻¹(Lh, ln(tried/δ)/n), with the loss scaled to [0, 1]",
-        assumes=(_IID, f"The model, its preprocessing and the loss were fitted and {_FIXED}"),
+    "hold_out": _certified(bounds.coded_model, "Hold-out", ("langford2005",)).in_certificates(
+        "L ≤ kl⁻¹(Lh, ln(tried/δ)/n), with the loss scaled to [0, 1]",
+        f"The model, its preprocessing and the loss were fitted and {_FIXED}",
     ),
-    "compression": Entry(
-        bounds.coded_model,
-        "Compression",
-        ("langford2005", "lotfi2022"),
-        formula="L ≤ kl⁻¹(Lh, (bits × ln 2 + ln(tried/δ))/n), with the loss scaled to [0, 1]",
-        assumes=(_IID, f"The module that training starts from, its preprocessing and the loss were {_FIXED}"),
+    "compression": _certified(bounds.coded_model, "Compression", ("langford2005", "lotfi2022")).in_certificates(
+        "L ≤ kl⁻¹(Lh, (bits × ln 2 + ln(tried/δ))/n), with the loss scaled to [0, 1]",
+        f"The module that training starts from, its preprocessing and the loss were {_FIXED}",
     ),
-    "pac_bayes": Entry(
-        bounds.pac_bayes_kl,
-        "PAC-Bayes",
-        ("seeger2002", "maurer2004", "langford2001"),
-        formula="L ≤ kl⁻¹(kl⁻¹(sampled error, ln(2/δ')/draws), (KL + costs + ln(2√n/δ))/n)",
-        assumes=(
-            _IID,
-            f"The module, its preprocessing, the prior's settings and the seed were {_FIXED}",
-            "Every prediction uses a fresh draw of the weights.",
-        ),
+    "pac_bayes": _certified(bounds.pac_bayes_kl, "PAC-Bayes", (*_SEEGER, "langford2001")).in_certificates(
+        "L ≤ kl⁻¹(kl⁻¹(sampled error, ln(2/δ')/draws), (KL + costs + ln(2√n/δ))/n)",
+        f"The module, its preprocessing, the prior's settings and the seed were {_FIXED}",
+        "Every prediction uses a fresh draw of the weights.",
     ),
-    "coded_model": Entry(
-        bounds.coded_model,
-        "Coded model",
-        ("langford2005", *_ORACLE),
-        formula="L ≤ kl⁻¹(Lh, (code length + ln(1/δ))/n)",
-        assumes=(_IID, f"The features were {_FIXED}"),
+    "coded_model": _certified(bounds.coded_model, "Coded model", ("langford2005", *_ORACLE)).in_certificates(
+        "L ≤ kl⁻¹(Lh, (code length + ln(1/δ))/n)", f"The features were {_FIXED}"
     ),
-    "guess_and_check": Entry(
-        bounds.guess_and_check_bound,
-        "Guess and check",
-        ("buzaglo2024", *_ORACLE),
-        formula="L ≤ (ln(1/π(interpolators)) + ln(1/δ))/n",
-        assumes=_ONE_DRAW,
+    "guess_and_check": _certified(bounds.guess_and_check_bound, "Guess and check", _GUESSING).in_certificates(
+        "L ≤ (ln(1/π(interpolators)) + ln(1/δ))/n", _ONE_DRAW
     ),
-    "gibbs_draw": Entry(
-        bounds.gibbs_draw_bound,
-        "One Gibbs draw",
-        (*_CATONI, *_ORACLE),
-        formula="L ≤ Φ⁻¹_{λ/n}((1 − β/λ) Lh + (−ln Z + ln(1/δ))/λ)",
-        assumes=_ONE_DRAW,
+    "gibbs_draw": _certified(bounds.gibbs_draw_bound, "One Gibbs draw", (*_CATONI, *_ORACLE)).in_certificates(
+        "L ≤ Φ⁻¹_{λ/n}((1 − β/λ) Lh + (−ln Z + ln(1/δ))/λ)", _ONE_DRAW
     ),
 }

@@ -4,8 +4,8 @@ import inspect
 import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal, Self
 
 from mitrain.catalog.bibliography import SOURCES
 from mitrain.errors import InputError
@@ -115,6 +115,13 @@ class Entry:
     unit_loss: bool = False
     applied: Callable[..., float] | None = None
     floor: Literal["value", "interval"] | None = None
+
+    def in_reports(self, key: str, formula: str, inputs: Mapping[str, str], **fields: Any) -> Self:
+        """The same theorem, as one that joins reports under this key."""
+        return replace(self, key=key, formula=formula, inputs=inputs, **fields)
+
+    def in_certificates(self, formula: str, *assumes: str) -> Self:
+        return replace(self, formula=formula, assumes=(*self.assumes, *assumes))
 
     @property
     def needs(self) -> list[str]:
