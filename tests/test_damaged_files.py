@@ -56,6 +56,47 @@ def test_a_compressed_model_of_absurd_size_is_refused(tmp_path, counts):
         load_compressed(tmp_path / "m", module)
 
 
+class Attending(torch.nn.Conv2d):
+    def __init__(self):
+        super().__init__(1, 1, 1)
+
+    def forward(self, x):
+        return super().forward(x).flatten(1) @ torch.ones(x[0].numel(), x[0].numel(), device=x.device)
+
+
+def convolution(channels=512):
+    return torch.nn.Sequential(torch.nn.Conv2d(1, channels, 1), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+
+
+@pytest.mark.parametrize(
+    ("make", "side", "message"),
+    [
+        (convolution, 1400, "A layer would hold"),
+        (Attending, 1000, "A layer would hold"),
+        (convolution, 4096, "A row has"),
+        (lambda: torch.nn.Conv2d(1, 4, 1), 1000, "A row's output"),
+    ],
+)
+def test_rows_that_would_make_a_module_ask_for_gigabytes_are_refused(tmp_path, make, side, message):
+    (tmp_path / "m").write_bytes(coded("compressed module", 0, 0, 0, 1, 2, 1, side, side))
+    with pytest.raises(InputError, match=message):
+        load_compressed(tmp_path / "m", make)
+    header = json.dumps({"content": "mitrain certified predictor", "format": 2})
+    np.savez(tmp_path / "p.npz", header=header, blank=np.zeros((1, 1, side, side), bool))
+    with pytest.raises(InputError, match=message):
+        load_predictor(tmp_path / "p.npz", make)
+
+
+def test_trying_long_rows_for_size_leaves_the_start_as_it_is(monkeypatch):
+    def lazy():
+        return torch.nn.Sequential(convolution(3), torch.nn.LazyLinear(2))
+
+    blank = torch.zeros(1, 1, 70, 70)
+    tried = Start.build(lazy, 0, blank, classifies=True)
+    monkeypatch.setattr("mitrain.certify.examples._SHORT_ROW", blank.numel())
+    torch.testing.assert_close(tried.weights, Start.build(lazy, 0, blank, classifies=True).weights, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("counts", [(2, 2, 3, 10**12, 0), (10**12, 2, 3, 0, 0), (2, 2, 3, 1, 1, 10**12)])
 def test_a_teacher_of_absurd_size_is_refused(tmp_path, counts):
     (tmp_path / "t").write_bytes(coded("quantized network", *counts))

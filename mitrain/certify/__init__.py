@@ -1,7 +1,5 @@
 """Certificates for one trained model. Those that train a torch module load torch at their first use."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -38,28 +36,24 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
-    "CertifiedPredictor": "stochastic.predictor",
-    "CompressedModel": "compressed.model",
-    "EntropySGD": "entropy_sgd",
-    "GaussianPosterior": "stochastic.posteriors",
-    "LaplacePosterior": "stochastic.posteriors",
-    "LearntPrior": "stochastic.priors",
-    "PrivatePrior": "stochastic.priors",
-    "compress": "compressed.compression",
-    "load_compressed": "compressed.model",
-    "load_predictor": "stochastic.predictor",
-    "pac_bayes": "stochastic.certification",
-    "smoothed_log": "compressed.compression",
+    "compressed.compression": ("compress", "smoothed_log"),
+    "compressed.model": ("CompressedModel", "load_compressed"),
+    "entropy_sgd": ("EntropySGD",),
+    "stochastic.certification": ("pac_bayes",),
+    "stochastic.posteriors": ("GaussianPosterior", "LaplacePosterior"),
+    "stochastic.predictor": ("CertifiedPredictor", "load_predictor"),
+    "stochastic.priors": ("LearntPrior", "PrivatePrior"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "teachers":
         return importlib.import_module(f"{__name__}.teachers")
-    if name not in _NEED_TORCH:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require("torch", extra="torch", needed_for=f"{__name__}.{name}")
-    return getattr(importlib.import_module(f"{__name__}.{_NEED_TORCH[name]}"), name)
+    for module, names in _NEED_TORCH.items():
+        if name in names:
+            require("torch", extra="torch", needed_for=f"{__name__}.{name}")
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

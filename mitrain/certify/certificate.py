@@ -1,7 +1,5 @@
 """What all certificates share, and the PAC-Bayes certificate of a stochastic predictor."""
 
-from __future__ import annotations
-
 import json
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -13,7 +11,6 @@ from numpy.typing import NDArray
 
 from mitrain.bounds.posterior import hold_out, monte_carlo_risk, private_prior_cost
 from mitrain.catalog.pac_bayes import CERTIFIED
-from mitrain.catalog.theorem import Entry
 from mitrain.document import Cell, Document, Mark, Marks, Statement, Table, rounded_up
 from mitrain.notices import Notice
 from mitrain.render.result import Result
@@ -34,9 +31,11 @@ class BaseCertificate(Result):
     warnings: tuple[Notice, ...] = ()
 
     if TYPE_CHECKING:
-        # A subclass makes it a field or a property.
+        # A subclass makes each a field or a property. `method` is the key of its theorem in the catalog.
         @property
         def risk_bound(self) -> float: ...
+        @property
+        def method(self) -> str: ...
 
     @property
     def vacuous(self) -> bool:
@@ -45,14 +44,10 @@ class BaseCertificate(Result):
 
     def to_dict(self) -> dict[str, Any]:
         names = ["risk_bound", "vacuous", "delta", "tried", *self._KEYS.split()]
-        remarks = {"assumes": self._theorem.assumes, "warnings": self.warnings}
+        remarks = {"assumes": CERTIFIED[self.method].assumes, "warnings": self.warnings}
         found = {"format": 1} | {name: getattr(self, name) for name in names} | remarks
         found["warning_codes"] = [warning.code for warning in self.warnings]
         return dict(json.loads(json.dumps(found, default=lambda array: array.tolist())))
-
-    @property
-    @abstractmethod
-    def _theorem(self) -> Entry: ...
 
     @property
     @abstractmethod
@@ -61,7 +56,7 @@ class BaseCertificate(Result):
 
     def _page(self, subject: str, marks: Sequence[Mark], facts: Sequence[tuple[str, Cell]], **parts: Any) -> Document:
         """Return the document that says `subject` is at most the bound. `marks` lead from the measurement to it."""
-        entry, bound = self._theorem, rounded_up(self.risk_bound, 4)
+        entry, bound = CERTIFIED[self.method], rounded_up(self.risk_bound, 4)
         conclusion = f"With probability at least 1 − {self.delta:.6g}, {subject} is at most {bound:g}."
         if self.vacuous:
             conclusion += f" This is vacuous: a constant predictor, or the loss's range, gives {self._trivial:.4g}."
@@ -106,6 +101,7 @@ class Certificate(BaseCertificate):
         "delta_pac_bayes delta_monte_carlo prior posterior n n_prior sampled_error draws train_risk_bound kl "
         "log_occam_factor choice_cost epsilon privacy_cost hold_out_error hold_out_bound constant_error seed rows"
     )
+    method = "pac_bayes"
 
     prior: str
     posterior: str
@@ -147,10 +143,8 @@ class Certificate(BaseCertificate):
 
     @property
     def risk_bound(self) -> float:
-        paid = self.kl + self.choice_cost + self.privacy_cost
-        return self._theorem.function(
-            self.train_risk_bound, kl=paid, n=self.n, delta=theorem_delta(self.delta, self.tried)
-        )
+        paid, delta = self.kl + self.choice_cost + self.privacy_cost, theorem_delta(self.delta, self.tried)
+        return CERTIFIED[self.method].function(self.train_risk_bound, kl=paid, n=self.n, delta=delta)
 
     @property
     def hold_out_bound(self) -> float | None:
@@ -160,18 +154,12 @@ class Certificate(BaseCertificate):
         return hold_out(self.hold_out_error, n=self.n, delta=self.delta / self.tried)
 
     @property
-    def _theorem(self) -> Entry:
-        return CERTIFIED["pac_bayes"]
-
-    @property
     def _trivial(self) -> float:
         return self.constant_error
 
     def _document(self) -> Document:
-        marks = [
-            Mark("Sampled on the counted rows", self.sampled_error),
-            Mark("After the Monte Carlo step", rounded_up(self.train_risk_bound, 4)),
-        ]
+        after = rounded_up(self.train_risk_bound, 4)
+        marks = [Mark("Sampled on the counted rows", self.sampled_error), Mark("After the Monte Carlo step", after)]
         facts: list[tuple[str, Cell]] = [
             ("Prior", self.prior if self.epsilon is None else f"{self.prior}, ε = {self.epsilon:.4g}"),
             ("Posterior", self.posterior),
@@ -180,10 +168,8 @@ class Certificate(BaseCertificate):
         ]
         steps = [("PAC-Bayes", self.delta_pac_bayes), ("Monte Carlo", self.delta_monte_carlo), ("Total", self.delta)]
         shared = [Notice("delta_divided", tried=self.tried)] if self.tried > 1 else []
-        tables = [
-            Table("Complexity", ("Term", "Nats"), self._costs()),
-            Table("Failure probability", ("Step", "δ"), steps, shared),
-        ]
+        failure = Table("Failure probability", ("Step", "δ"), steps, shared)
+        tables = [Table("Complexity", ("Term", "Nats"), self._costs()), failure]
         subject, settings = "the stochastic predictor's error rate", [("seed", str(self.seed))]
         page = self._page(subject, marks, facts, tables=tables, settings=settings)
         if self.hold_out_bound is None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from mitrain.certify.fixed_model import EvaluationSet
+from mitrain.certify.fixed_model import EvaluationSet, as_pair
 from mitrain.errors import InputError
-from mitrain.nn.predictor import Predictor, as_table, blank_for, rectangular
+from mitrain.nn.predictor import FixedModule, Predictor, as_table, blank_for, rectangular
 from mitrain.nn.tensors import agree, as_logits, evaluating, seeded
-from mitrain.rows import as_array, blocks
+from mitrain.rows import as_array, blocks, nested_items
 
 _ROWS_PER_BLOCK = 1024
+_ROWS_PROBED = 8
+# A saved model states the shape of its rows, and must not be able to ask for all memory.
+MOST_IN_ROW = 2**21
+# Shorter rows can make a module no larger than it is by design.
+_SHORT_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -40,52 +48,36 @@ class LabelledTensors:
             block = self.index[start : start + size]
             yield self.table.index_select(0, block), self.labels[block].to(device)
 
-    def shuffled(self) -> LabelledTensors:
-        return self.subset(torch.randperm(len(self)))
-
     def batches(self, size: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """Full batches without end, reshuffled for each pass."""
         size = min(size, len(self))
         while True:
-            yield from self.shuffled().subset(torch.arange(len(self) // size * size)).blocks(size, device)
+            yield from self.subset(torch.randperm(len(self))[: len(self) // size * size]).blocks(size, device)
 
     def constant_error(self) -> float:
         return 1 - int(self.labels[self.index].bincount().max()) / len(self)
 
-    def row_digests(self) -> list[bytes]:
-        """Rows are hashed as little-endian float64, so that their container and storage type do not matter."""
-        digests = []
+    def digest(self) -> dict[str, str]:
+        """Recognizes the data without holding any. Rows are hashed as float64, so their storage does not matter."""
+        features = hashlib.sha256()
         for rows, _ in self.blocks(_ROWS_PER_BLOCK, torch.device("cpu")):
-            digests += [hashlib.sha256(row.data).digest() for row in rows.flatten(1).numpy().astype("<f8")]
-        return digests
-
-    def label_digest(self) -> str:
-        return hashlib.sha256(self.labels.numpy().astype("<i8").data).hexdigest()
-
-    def check_classes(self, classes: int) -> None:
-        if (largest := int(self.labels.max())) >= classes:
-            raise InputError(
-                f"y holds the label {largest}, but the module scores only the classes 0 to {classes - 1}. "
-                "Number the classes from 0, and give the module one output for each."
-            )
+            for row in rows.flatten(1).numpy().astype("<f8"):
+                features.update(hashlib.sha256(row.data).digest())
+        labels = hashlib.sha256(self.labels.numpy().astype("<i8").data)
+        return {"features": features.hexdigest(), "labels": labels.hexdigest()}
 
 
-@dataclass(frozen=True)
-class DataDigest:
-    """Recognizes the certified data without holding any of it."""
-
-    features: str
-    labels: str
-
-    @classmethod
-    def of(cls, examples: LabelledTensors, row_digests: list[bytes]) -> DataDigest:
-        return cls(hashlib.sha256(b"".join(row_digests)).hexdigest(), examples.label_digest())
+def check_classes(labels: Tensor, classes: int) -> None:
+    if len(strays := labels[(labels < 0) | (labels >= classes)]):
+        raise InputError(
+            f"y holds the label {int(strays[0])}, but the module scores only the classes 0 to {classes - 1}. Number "
+            "the classes from 0, and give the module one output for each. Pass amounts as floats."
+        )
 
 
 def as_examples(data: tuple[Any, Any]) -> LabelledTensors:
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise InputError(f"data is a {type(data).__name__}, but it must be a pair (X, y) of arrays or tensors.")
-    table, labels = as_table(data[0]), rectangular(data[1])
+    features, classes = as_pair(data)
+    table, labels = as_table(features), rectangular(classes)
     if labels.shape not in ((len(table),), (len(table), 1)):
         raise InputError(f"X has {len(table)} rows and y has shape {labels.shape}. Give one class number for each row.")
     if labels.dtype.kind not in "biuf" or not ((labels >= 0) & (labels < 2**31) & (labels == labels.round())).all():
@@ -96,7 +88,49 @@ def as_examples(data: tuple[Any, Any]) -> LabelledTensors:
     return LabelledTensors(table, torch.from_numpy(labels.astype(np.int64).ravel()), torch.arange(len(table)))
 
 
-_ROWS_PROBED = 8
+def unit_of(weights: Tensor) -> float:
+    """A tensor's root mean square, or 1/√size if it is all zeros and so has no size of its own."""
+    size = max(1, weights.numel())
+    return float(weights.square().sum().div(size).sqrt()) or size**-0.5
+
+
+def check_row(shape: Sequence[int]) -> None:
+    if not 0 < math.prod(shape) <= MOST_IN_ROW:
+        raise InputError(f"A row has {math.prod(shape):,} values, but the limit is {MOST_IN_ROW:,}. Use smaller rows.")
+
+
+def checked_output_shape(fixed: FixedModule) -> tuple[int, ...]:
+    """Return the shape of a row's output. Refuse a row that is too large for this module, before it costs memory.
+
+    The limits on a layer and on the output grow with the weights, since a large module needs large ones.
+    """
+    check_row(fixed.blank.shape)
+    if fixed.blank.numel() <= _SHORT_ROW:
+        return fixed.output_shape
+    weights = sum(weight.numel() for weight in fixed.module.parameters() if not nn.parameter.is_lazy(weight))
+    # `output_shape` runs two rows.
+    with _SizeLimit(2 * max(8 * MOST_IN_ROW, 16 * weights)):
+        shape = fixed.output_shape
+    if math.prod(shape) > (most := max(MOST_IN_ROW, 16 * weights)):
+        raise InputError(f"A row's output has shape {shape}, but the limit is {most:,} values. Use smaller rows.")
+    return shape
+
+
+class _SizeLimit(TorchFunctionMode):
+    """Tries each call on the meta device first, which gives the size of its result and allocates nothing."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, size = kwargs or {}, 0
+        with suppress(Exception), torch.device("meta"):  # Some calls need the values.
+            ghosts, named = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+            result = func(*ghosts, **named | ({"device": "meta"} if "device" in named else {}))
+            size = max(item.numel() for item in nested_items(result) if isinstance(item, Tensor))
+        if size > self._most:
+            raise InputError(f"A layer would hold {size:,} values for two rows, but the limit is {self._most:,}.")
+        return func(*args, **kwargs)
 
 
 @torch.no_grad()

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from mitrain.arguments import check_size, failure_probability, whole
 from mitrain.catalog.pac_bayes import CERTIFIED
-from mitrain.catalog.theorem import Entry
 from mitrain.certify.certificate import BaseCertificate
 from mitrain.checks.data import certified_rows
 from mitrain.checks.loss import refuse_dependence
@@ -52,11 +51,7 @@ class ModelCertificate(BaseCertificate):
         low, high = self.loss_range
         scaled = min(1.0, max(0.0, (self.sample_risk - low) / (high - low)))
         nats = self.bits * math.log(2) + math.log(self.tried)
-        return low + (high - low) * self._theorem.function(scaled, nats=nats, n=self.n, delta=self.delta)
-
-    @property
-    def _theorem(self) -> Entry:
-        return CERTIFIED[self.method]
+        return low + (high - low) * CERTIFIED[self.method].function(scaled, nats=nats, n=self.n, delta=self.delta)
 
     @property
     def _trivial(self) -> float:
@@ -73,6 +68,12 @@ class ModelCertificate(BaseCertificate):
         return self._page(subject, [Mark("On the counted rows", self.sample_risk)], facts)
 
 
+def as_pair(data: Any) -> tuple[Any, Any]:
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise InputError(f"data is a {type(data).__name__}, but it must be a pair (X, y).")
+    return data[0], data[1]
+
+
 class EvaluationSet:
     """The rows, the loss and the confidence that a certificate is to speak of, checked before any model is run."""
 
@@ -80,9 +81,7 @@ class EvaluationSet:
         check_size("delta", delta)
         failure_probability(delta=delta)
         self.delta, self.tried = float(delta), whole("tried", tried)
-        if not isinstance(data, tuple | list) or len(data) != 2:
-            raise InputError(f"data is a {type(data).__name__}, but it must be a pair (X, y).")
-        self.table, self.loss = Table(tuple(data)), loss if isinstance(loss, Loss) else Loss(loss)
+        self.table, self.loss = Table(as_pair(data)), loss if isinstance(loss, Loss) else Loss(loss)
         if not self.table.size:
             raise InputError("X has no rows. Pass the rows on which to certify the model.")
         kept, self._repeats = certified_rows(*data)
@@ -115,9 +114,7 @@ class EvaluationSet:
         except DivergenceError as error:
             raise InputError(f"The model cannot be certified: {error}. Check its weights and X.") from error
 
-    def certificate(
-        self, method: Method, risk: float, *, bits: int, warnings: tuple[Notice, ...] = ()
-    ) -> ModelCertificate:
+    def certificate(self, method: Method, risk: float, *warnings: Notice, bits: int = 0) -> ModelCertificate:
         facts = self._scorer.facts
         return ModelCertificate(
             method=method,
@@ -144,7 +141,3 @@ class EvaluationSet:
                 "model and the loss treat each row alone, with statistics that were fixed in training."
             ) from None
         return risk
-
-
-# On fewer rows than this, a good model may well make no mistake.
-_SUSPICIOUSLY_CLEAN_ROWS = 200

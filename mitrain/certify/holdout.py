@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from mitrain.certify.fixed_model import _SUSPICIOUSLY_CLEAN_ROWS, EvaluationSet, ModelCertificate
+from mitrain.certify.fixed_model import EvaluationSet, ModelCertificate
 from mitrain.data.losses import Loss
 from mitrain.errors import InputError
 from mitrain.notices import Notice
 from mitrain.rows import is_torch
+
+# On fewer rows than this, a good model may well make no mistake.
+_SUSPICIOUSLY_CLEAN_ROWS = 200
 
 
 def hold_out(
@@ -33,6 +36,6 @@ def hold_out(
         raise InputError(f"model is a {type(model).__name__}, but it must have predict(X), or be a function of X.")
     else:
         risk = claim.risk(model)
-    clean = risk == claim.range[0] and claim.table.size >= _SUSPICIOUSLY_CLEAN_ROWS
-    suspicion = (Notice("perfect_model"),)
-    return claim.certificate("hold_out", risk, bits=0, warnings=suspicion if clean else ())
+    if risk == claim.range[0] and claim.table.size >= _SUSPICIOUSLY_CLEAN_ROWS:
+        return claim.certificate("hold_out", risk, Notice("perfect_model"))
+    return claim.certificate("hold_out", risk)

@@ -16,6 +16,7 @@ from mitrain.bounds.kl import kl_inverse
 from mitrain.errors import InputError, RunError
 
 Float32s = NDArray[np.float32]
+MOST_NUMBERS = 10_000_000
 # The first suits a few thousand rows, and the second tens of thousands, whose batches are noisier.
 PRICES = (1.75, 3.5)
 # Shares of the steps. The price rises until the first, rounding starts at the second, and by the third the

@@ -4,8 +4,7 @@ from mitrain.errors import require
 
 require("torch", extra="torch", needed_for="mitrain.margins")
 
-from mitrain.margins.measurement import measure  # noqa: E402
-from mitrain.margins.measures import Measures  # noqa: E402
+from mitrain.margins.measurement import Measures, measure  # noqa: E402
 from mitrain.margins.objectives import AllLayerMarginLoss, JacobianLoss, RobustMarginLoss, jacobian_penalty  # noqa: E402
 
 __all__ = ["AllLayerMarginLoss", "JacobianLoss", "Measures", "RobustMarginLoss", "jacobian_penalty", "measure"]

@@ -13,8 +13,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 from mitrain.certify import LaplacePosterior, load_predictor, pac_bayes
 from mitrain.certify.examples import as_examples
 from mitrain.certify.stochastic.network import Axes, GaussianModule
-from mitrain.certify.stochastic.posteriors import fisher_diagonal, kronecker_axes
-from mitrain.certify.stochastic.priors import Family
+from mitrain.certify.stochastic.posteriors import Fisher
 from mitrain.errors import InputError
 from mitrain.nn.tensors import seeded
 
@@ -44,7 +43,7 @@ def test_predictions_follow_the_correlated_gaussian(module):
     mean, std = torch.tensor([0.0, 0, 0, 1, 0, 0]), torch.tensor([2.0, 0.1, 0.1, 0.1, 0.1, 0.5])
     with seeded(np.random.default_rng(0)):
         index = torch.zeros(draws, dtype=torch.int64)
-        found = network.predict(mean, std, rows, index, dict.fromkeys(network.named(mean), axes)).double().mean()
+        found = network.predict(network.sampler(mean, std, {0: axes}), rows, index).double().mean()
     slope = torch.cat([-row, row]).double()
     expected = norm.cdf(float(slope @ covariance(axes, std) @ slope) ** -0.5)
     assert float(found) == pytest.approx(expected, abs=0.012)
@@ -55,7 +54,7 @@ def test_the_kl_and_the_sampled_modules_are_those_of_the_full_covariance():
     predictor = pac_bayes(lambda: nn.Linear(3, 2, bias=False), DATA, posterior=LaplacePosterior(steps=20), draws=100)
     family, posterior = predictor._family, predictor._posterior
     mean, std = family.moments(posterior)
-    full = covariance(posterior.axes["weight"], std)
+    full = covariance(posterior.axes[0], std)
     prior = MultivariateNormal(family.centre.double(), family.std(posterior.levels).double().square().diag())
     expected = kl_divergence(MultivariateNormal(mean.double(), full), prior)
     assert predictor.certificate.kl == pytest.approx(float(expected), rel=1e-5)
@@ -68,9 +67,9 @@ def test_a_fisher_matrix_that_is_a_kronecker_product_is_recovered():
     """At zero weights, softmax regression has the Fisher matrix (I/k − 11ᵀ/k²) ⊗ E xxᵀ."""
     rows = np.random.default_rng(0).normal(size=(64, 3)) @ [[2, 2, 1], [0, 1, -1], [0, 0, 0.3]]
     network = GaussianModule(nn.Linear(3, 3, bias=False), torch.zeros(1, 3))
-    given = Family.around(network), torch.zeros(9), as_examples((rows, np.zeros(64))), 1.0
+    fisher = Fisher(network, torch.zeros(9), as_examples((rows, np.zeros(64))), 1.0)
     with seeded(np.random.default_rng(0)):
-        found = fisher_diagonal(*given, kronecker_axes(*given))
+        found = fisher.diagonal(fisher.kronecker_axes())
     expected = np.kron([0, 1 / 3, 1 / 3], np.linalg.eigvalsh(rows.T @ rows / 64))
     assert found.numpy() == pytest.approx(expected, rel=0.35, abs=1e-6)
 

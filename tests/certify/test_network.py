@@ -31,7 +31,9 @@ def assert_share_of_ones(module, row, probability, *, draws=DRAWS):
     row = torch.tensor([row])
     network = GaussianModule(module, torch.zeros_like(row))
     mean = torch.full_like(network.weights(), 0.5)
-    labels = network.predict(mean, torch.ones_like(mean), row, torch.zeros(draws, dtype=torch.int64))
+    labels = network.predict(
+        network.sampler(mean, torch.ones_like(mean), {}), row, torch.zeros(draws, dtype=torch.int64)
+    )
     assert binomtest(int(labels.sum()), draws, probability).pvalue > 1e-3
     return network
 
@@ -69,7 +71,7 @@ def test_a_module_that_vmap_cannot_run_is_drawn_row_by_row():
 def test_rows_cannot_see_each_other():
     network = GaussianModule(Wired(lambda layer, x: layer(x - x.mean(0)) - 1e-3), torch.zeros(1, 1))
     rows = torch.tensor([[-9.0], [9.0]])
-    assert network.predict(torch.ones(1), torch.zeros(1), rows, torch.arange(2)).tolist() == [0, 0]
+    assert network.predict(network.sampler(torch.ones(1), torch.zeros(1), {}), rows, torch.arange(2)).tolist() == [0, 0]
 
 
 def test_a_module_that_updates_a_buffer_in_eval_mode_is_refused():

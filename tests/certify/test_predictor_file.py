@@ -88,6 +88,7 @@ def test_another_architecture_is_refused(other, message):
         ({"header": lambda text: str(text).replace('"format": 1', '"format": 3')}, "Upgrade mitrain"),
         ({"header": lambda text: "[]"}, "damaged"),
         ({"header": lambda text: str(text).replace('"delta": 0.05', '"delta": 1.2')}, "damaged"),
+        ({"header": lambda text: str(text).replace('"draws": ', '"draws": 999999')}, "number of draws"),
         ({"shift": lambda values: values.astype(object)}, "damaged"),
         ({"shift": lambda values: values[1:]}, "damaged"),
         ({"log_spread": lambda values: values * np.nan}, "damaged"),

@@ -9,7 +9,7 @@ from torch import nn
 from mitrain.certify import GaussianPosterior, LaplacePosterior, LearntPrior, PrivatePrior
 from mitrain.certify.examples import as_examples
 from mitrain.certify.stochastic.network import GaussianModule
-from mitrain.certify.stochastic.posteriors import fisher_diagonal
+from mitrain.certify.stochastic.posteriors import Fisher
 from mitrain.certify.stochastic.priors import Family, mean_descent, norm_mechanism
 from mitrain.errors import InputError
 from mitrain.nn.tensors import seeded
@@ -62,7 +62,9 @@ def test_the_mechanisms_noise_has_the_density_that_makes_it_private():
 
 def test_the_private_prior_releases_the_mean_at_its_stated_epsilon():
     network, examples = logistic(), as_examples((ROWS, LABELS))
-    direction, epsilon = PrivatePrior(epsilon=0.3)._release(network, torch.ones(1), examples, np.random.default_rng(0))
+    family = Family(network, network.weights(), torch.ones(1))
+    moved = PrivatePrior(epsilon=0.3)._moved(family, examples, np.random.default_rng(0))
+    direction, epsilon = moved.direction, moved.epsilon
     mean = mean_descent(network, torch.ones(1), examples)
     noisy = norm_mechanism(mean, sensitivity=0.05, epsilon=epsilon, rng=np.random.default_rng(0))
     assert epsilon == 0.3
@@ -73,9 +75,7 @@ def test_the_fisher_diagonal_of_logistic_regression():
     network = logistic((1.0, -0.5, 0.0))
     chance = 1 / (1 + np.exp(-ROWS @ [1.0, -0.5, 0.0]))
     with seeded(np.random.default_rng(0)):
-        found = [
-            fisher_diagonal(Family.around(network), network.weights(), as_examples((ROWS, LABELS)), 1) for _ in range(8)
-        ]
+        found = [Fisher(network, network.weights(), as_examples((ROWS, LABELS)), 1).diagonal({}) for _ in range(8)]
     assert torch.stack(found).mean(0).numpy() == pytest.approx((chance * (1 - chance)) @ ROWS**2 / 40, rel=0.12)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -21,9 +22,9 @@ from mitrain.certify.compressed.model import (
     decode,
     encode,
 )
-from mitrain.certify.examples import asks_for_classes, checked_risk
+from mitrain.certify.examples import asks_for_classes, check_classes, checked_risk
 from mitrain.certify.fixed_model import EvaluationSet
-from mitrain.certify.quantization import PRICES, BatchGradient, Float32s, check_prices, descend
+from mitrain.certify.quantization import MOST_NUMBERS, PRICES, BatchGradient, Float32s, check_prices, descend
 from mitrain.certify.stochastic.priors import frozen_split
 from mitrain.data.losses import Loss
 from mitrain.errors import InputError
@@ -98,9 +99,8 @@ def own_criterion(loss: Loss, predictor: Predictor) -> Criterion | None:
     if isinstance(kind := loss.name_or_function, _SmoothedLog):
         return kind.criterion
     if not predictor.classifies:
-        return lambda outputs, targets: (
-            (outputs.view(targets.shape) - targets).abs() ** (1 if kind == "absolute" else 2)
-        )
+        power = 1 if kind == "absolute" else 2
+        return lambda outputs, targets: (outputs.view(targets.shape) - targets).abs() ** power
     if kind == "next_token":
         return next_token
     if kind == "log":
@@ -110,14 +110,19 @@ def own_criterion(loss: Loss, predictor: Predictor) -> Criterion | None:
 
 def soft_error(outputs: Tensor, labels: Tensor, log_temperature: Tensor, costs: Tensor | None) -> Tensor:
     """(1 − p^POWER)/POWER of the label's probability p. Like the 0-1 loss, it ignores the scale of the logits."""
-    logits = as_logits(outputs)
-    gaps = logits.detach().amax(-1, keepdim=True) - logits.detach()
-    # Masked classes would swamp the scale. Large features widen every gap, and a mask only its own.
-    masked = gaps >= MASKED_GAP * gaps.kthvalue(2).values.median().clamp_min(1)
-    mean = logits.masked_fill(masked, 0).sum(-1, keepdim=True) / (~masked).sum(-1, keepdim=True)
-    centred = (logits - mean).masked_fill(masked, 0)
+    logits, masked = as_logits(outputs), None
+    least, most = logits.detach().aminmax()
+    if most - least < MASKED_GAP:
+        centred = logits - logits.sum(-1, keepdim=True) / logits.shape[-1]
+    else:
+        # Masked classes would swamp the scale. Large features widen every gap, and a mask only its own.
+        gaps = logits.detach().amax(-1, keepdim=True) - logits.detach()
+        masked = gaps >= MASKED_GAP * gaps.kthvalue(2).values.median().clamp_min(1)
+        mean = logits.masked_fill(masked, 0).sum(-1, keepdim=True) / (~masked).sum(-1, keepdim=True)
+        centred = (logits - mean).masked_fill(masked, 0)
     scaled = centred * (centred.square().mean() + 1e-20).rsqrt() * 2 * log_temperature.exp()
-    log_losses = cross_entropy(scaled.masked_fill(masked, -MASKED_GAP), labels, reduction="none")
+    scaled = scaled if masked is None else scaled.masked_fill(masked, -MASKED_GAP)
+    log_losses = cross_entropy(scaled, labels, reduction="none")
     losses = -torch.expm1(-_POWER * log_losses) / _POWER
     return losses if costs is None else losses * costs[labels]
 
@@ -150,24 +155,18 @@ class Trainer:
         return head
 
     def train(
-        self,
-        layout: Parameterization,
-        trained: Sequence[bool],
-        *,
-        price: float,
-        steps: int,
-        batch_size: int,
-        rng: np.random.Generator,
+        self, layout: Parameterization, trained: list[bool], price: float, steps: int, size: int, rng: Generator
     ) -> NDArray[np.int64]:
+        """Return the numbers after `steps` batches of `size` rows."""
         n, (low, high) = len(self._table), self._claim.range
 
         def slope(state: Float32s) -> BatchGradient:
-            point, rows = torch.from_numpy(state).requires_grad_(), rng.choice(n, min(n, batch_size), replace=False)
-            weights = layout.weights(point[:-1])
+            point, rows = torch.from_numpy(state), rng.choice(n, min(n, size), replace=False)
+            (weights, backward), log_temperature = layout.weights(point[:-1]), point[-1].requires_grad_()
             assign(self._parameters, weights)
-            value = self._value(torch.from_numpy(rows), point[-1])
-            *inner, direct = torch.autograd.grad(value, [*self._parameters, point], materialize_grads=True)
-            gradient = direct.detach() + torch.autograd.grad(weights, point, inner)[0]
+            value = self._value(torch.from_numpy(rows), log_temperature)
+            *slopes, last = torch.autograd.grad(value, [*self._parameters, log_temperature], materialize_grads=True)
+            gradient = torch.cat([backward(slopes), last[None]]).detach()
             return BatchGradient(gradient.numpy(), value.item(), lambda: (self.risk_on(rows) - low) / (high - low))
 
         return descend(layout.search(trained), slope, n=n, price=price, steps=steps, rng=rng)
@@ -206,20 +205,15 @@ def _targets(claim: EvaluationSet, start: Start, *, checked: bool, soft: bool) -
     of_one_label = soft or claim.loss.name_or_function in ("log", "brier")
     if targets.shape[1:] != shape[:-1] or (len(shape) > 1 and of_one_label):
         raise mismatch
-    classes, targets = as_logits(torch.zeros(1, *shape)).shape[-1], targets.long()
-    if len(strays := targets[((targets < 0) | (targets >= classes)) & ((targets != IGNORED) | (targets.ndim == 1))]):
-        raise InputError(
-            f"y holds the label {int(strays[0])}, but the module scores only the classes 0 to {classes - 1}. Number "
-            "the classes from 0, and give the module one output for each. Pass amounts as floats."
-        )
-    return targets
+    labels = targets if targets.ndim == 1 else targets[targets != IGNORED]
+    check_classes(labels.long(), as_logits(torch.zeros(1, *shape)).shape[-1])
+    return targets.long()
 
 
 # A useful code has about one bit for ten rows, and a number in a subspace takes about two.
 _ROWS_PER_DIMENSION, _LEAST_DIMENSIONS = 20, 16
 # Past this, naming the few weights that change costs more bits than a subspace does, and far more time.
 _MOST_OWN_NUMBERS = 200_000
-_MOST_NUMBERS = 10_000_000
 _ROWS_FOR_THE_START = 256
 # A module predicts well if its risk is below this fraction of the best constant's. Untrained ones rarely do.
 _PREDICTS_WELL = 0.6
@@ -277,10 +271,10 @@ def compress(
             return _decoded(encode(start, layout, numbers), make_module, trainer, claim)
 
         def attempt(trained: list[bool], layout: Parameterization, price: float) -> CompressedModel:
-            return certified(layout, trainer.train(layout, trained, price=price, steps=steps, batch_size=size, rng=rng))
+            return certified(layout, trainer.train(layout, trained, price, steps, size, rng))
 
         some = rng.choice(len(table), min(len(table), _ROWS_FOR_THE_START), replace=False)
-        untrained = claim.certificate("compression", trainer.risk_on(some), bits=0)
+        untrained = claim.certificate("compression", trainer.risk_on(some))
         predicts_well = untrained.sample_risk < _PREDICTS_WELL * (untrained.constant_risk or 0)
         best = _lowest(attempt, _pretraining(start, unseeded, predicts_well), layouts, prices)
         if untrained.risk_bound < best.risk_bound:
@@ -312,11 +306,11 @@ def _pretraining(start: Start, unseeded: list[bool], predicts_well: bool) -> lis
     return [[False] * len(unseeded), unseeded] if doubtful else [unseeded]
 
 
-def _varies(weights: torch.Tensor) -> bool:
+def _varies(weights: Tensor) -> bool:
     return bool((weights != weights.flatten()[:1]).any())
 
 
-def _start(make_module: Factory, seed: int, claim: EvaluationSet, table: torch.Tensor) -> tuple[Start, list[bool]]:
+def _start(make_module: Factory, seed: int, claim: EvaluationSet, table: Tensor) -> tuple[Start, list[bool]]:
     """Return the initial module, and a mask of the non-constant tensors that another seed leaves unchanged."""
     with all_seeded(np.random.default_rng([seed, 2])):
         other = certifiable(make_module)
@@ -342,8 +336,8 @@ def _layouts(start: Start, rank: int, subspace: int | Literal["auto"] | None, n:
         # A subspace of over half the weights saves nothing.
         smaller = [start.layout(rank, size)] if own.changes > 2 * size else []
         return smaller if smaller and own.changes > _MOST_OWN_NUMBERS else [*smaller, own]
-    if (count := subspace or own.changes) > _MOST_NUMBERS:
-        raise InputError(f"That would code {count:,} numbers, and the limit is {_MOST_NUMBERS:,}. Lower subspace.")
+    if (count := subspace or own.changes) > MOST_NUMBERS:
+        raise InputError(f"That would code {count:,} numbers, and the limit is {MOST_NUMBERS:,}. Lower subspace.")
     return [start.layout(rank, int(subspace)) if subspace else own]
 
 

@@ -1,7 +1,7 @@
 """A module as a short code, and back.
 
 Each tensor is (1 + keep/2) × its start + its unit × 2^(level/4) × a change. The changes are the coded numbers
-themselves, or products of low-rank factors made of them, or either of these in a random subspace.
+themselves, or products of low-rank factors made of them, or either of these in a random subspace. The file holds:
 
 - the seed, the rank, the subspace's size, two flags, and the shape of a row;
 - a digest of the start, which tells one factory's weights from another's;
@@ -15,7 +15,7 @@ import copy
 import math
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -27,9 +27,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from mitrain.certify.coding import Writer, save_code, seal, unseal
-from mitrain.certify.examples import checked_risk
+from mitrain.certify.examples import check_row, checked_output_shape, checked_risk, unit_of
 from mitrain.certify.fixed_model import EvaluationSet, ModelCertificate
-from mitrain.certify.quantization import RoundingProblem
+from mitrain.certify.quantization import MOST_NUMBERS, RoundingProblem
 from mitrain.data.losses import Loss
 from mitrain.document import Document
 from mitrain.errors import InputError
@@ -43,6 +43,9 @@ _RATE, _LEVEL_RATE = 0.1, 0.2
 # Initial levels: the grid step is twice a random tensor's root mean square, and 1/16 of a pretrained one's.
 _LEVEL_FOR_RANDOM, _LEVEL_FOR_TRAINED = 4, -16
 _LARGEST_LEVEL, _LARGEST_KEEP = 120, 2
+_DIGEST_BITS, _SUM_BITS, _SUMS = 16, 8, 2
+# These sums differ by about 1 between functions. A tolerance of one step absorbs floating-point error.
+_SUM_STEP = 1 / 64
 
 
 class Parameterization:
@@ -51,8 +54,7 @@ class Parameterization:
     def __init__(self, start: Sequence[Tensor], *, rank: int, subspace: int, seed: int) -> None:
         """A `rank` or `subspace` of 0 leaves that step out."""
         self.start, self.rank, self.subspace = start, rank, subspace
-        # A tensor of zeros has no size of its own.
-        self._units = start[0].new_tensor([_size(part) or max(1, part.numel()) ** -0.5 for part in start])
+        self._units = start[0].new_tensor([unit_of(part.double()) for part in start])
         self._shapes = [self._factors(part) for part in start]
         self._sizes = [math.prod(shape) for shapes in self._shapes for shape in shapes]
         self.changes = subspace or sum(self._sizes)
@@ -66,19 +68,43 @@ class Parameterization:
             self._sign = self._signs(draws)
             self._source = torch.from_numpy(((draws >> 1) % subspace).astype(np.int32)).to(start[0].device)
 
-    def weights(self, numbers: Tensor) -> list[Tensor]:
-        changes, levels, keeps = numbers.to(self._units).tensor_split([self.changes, self.changes + len(self.start)])
+    def weights(self, numbers: Tensor) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Tensor]]:
+        """Return the weights, and a function from a gradient by them to the gradient by the numbers.
+
+        On a small module, autograd would spend longer on this than on the module itself.
+        """
+        flat, levels, keeps = numbers.to(self._units).tensor_split([self.changes, self.changes + len(self.start)])
         if self.subspace:
             # Each weight follows one number, with a random sign: a projection that costs one pass over the weights.
-            changes = changes.index_select(0, self._source) * self._sign
-        pieces, weights = iter(changes.split_with_sizes(self._sizes)), []
-        steps, kept = (self._units * 2 ** (levels / 4)).unbind(), (1 + keeps / 2).unbind()
-        for start, right, step, keep in zip(self.start, self._right, steps, kept, strict=True):
-            change = next(pieces)
-            if right is not None:
-                change = change.view(-1, self.rank) @ (right + next(pieces).view_as(right)) / math.sqrt(self.rank)
-            weights.append(torch.addcmul(keep * start, step, change.view(start.shape)))
-        return weights
+            flat = flat.index_select(0, self._source) * self._sign
+        pieces, powers, root = iter(flat.split_with_sizes(self._sizes)), 2 ** (levels / 4), math.sqrt(self.rank)
+        steps, kept = (self._units * powers).unbind(), (1 + keeps / 2).unbind()
+        weights, parts = [], []
+        for start, signs, step, keep in zip(self.start, self._right, steps, kept, strict=True):
+            change, factors = next(pieces), None
+            if signs is not None:
+                factors = change.view(-1, self.rank), signs + next(pieces).view_as(signs)
+                change = factors[0] @ factors[1] / root
+            parts.append((start, step, change := change.view(start.shape), factors))
+            weights.append(torch.addcmul(keep * start, step, change))
+
+        def backward(slopes: Sequence[Tensor]) -> Tensor:
+            by_piece, by_step, by_keep = [], [], []
+            for slope, (start, step, change, factors) in zip(slopes, parts, strict=True):
+                by_step.append((slope * change).sum())
+                by_keep.append((slope * start).sum())
+                if factors is None:
+                    by_piece.append(slope * step)
+                else:
+                    by_product = (slope * step).flatten(1) / root
+                    by_piece += [by_product @ factors[1].T, factors[0].T @ by_product]
+            by_change = torch.cat([piece.reshape(-1) for piece in by_piece])
+            if self.subspace:
+                by_change = flat.new_zeros(self.subspace).index_add_(0, self._source, by_change * self._sign)
+            by_level = torch.stack(by_step) * self._units * (powers * math.log(2)) / 4
+            return torch.cat([by_change, by_level, torch.stack(by_keep) / 2]).to(numbers)
+
+        return weights, backward
 
     def search(self, trained: Sequence[bool]) -> RoundingProblem:
         """Return the setup for `descend`. For the pretrained tensors, marked by `trained`, keep stays at 0."""
@@ -104,17 +130,6 @@ class Parameterization:
         return torch.from_numpy((draws & 1).astype(np.int8) * 2 - 1).to(self._units)
 
 
-def _size(part: Tensor) -> float:
-    return float(part.double().square().sum().div(max(1, part.numel())).sqrt())
-
-
-_DIGEST_BITS, _SUM_BITS, _SUMS = 16, 8, 2
-# These sums differ by about 1 between functions. A tolerance of one step absorbs floating-point error.
-_SUM_STEP = 1 / 64
-# The most values in one row of inputs, and the most numbers in a subspace.
-MOST_VALUES = 2**24
-
-
 class MismatchError(InputError):
     """The factory does not rebuild the module that was coded."""
 
@@ -133,8 +148,8 @@ class Start:
         with torch.inference_mode(False), all_seeded(np.random.default_rng(seed)):
             module = certifiable(make_module).eval()
             predictor = Predictor(module, blank, classifies=classifies)
-            _ = predictor.output_shape
-            weights = [weight.detach().clone() for weight in [*trainable(module).values()]]
+            checked_output_shape(predictor)
+            weights = [weight.detach().clone() for weight in trainable(module).values()]
         check_precision(module)
         return cls(predictor, seed, weights, _digest(module))
 
@@ -142,7 +157,7 @@ class Start:
         return Parameterization(self.weights, rank=rank, subspace=subspace, seed=self.seed)
 
     def hold(self, layout: Parameterization, numbers: NDArray[np.int64]) -> None:
-        assign([*trainable(self.predictor.module).values()], layout.weights(torch.from_numpy(numbers)))
+        assign(trainable(self.predictor.module).values(), layout.weights(torch.from_numpy(numbers))[0])
 
 
 def encode(start: Start, layout: Parameterization, numbers: NDArray[np.int64]) -> bytes:
@@ -162,8 +177,9 @@ def decode(file: bytes, make_module: Factory) -> Predictor:
     reader = unseal("compressed module", file)
     seed, rank, subspace, flags, further = reader.counts(5)
     shape = reader.counts(min(further, 64) + 1)
-    if not 0 < math.prod(shape) <= MOST_VALUES or subspace > MOST_VALUES:
-        raise InputError(f"A row must have from 1 to {MOST_VALUES:,} values, and a subspace at most as many numbers.")
+    check_row(shape)
+    if subspace > MOST_NUMBERS:
+        raise InputError(f"The subspace has {subspace:,} numbers, and the limit is {MOST_NUMBERS:,}.")
     blank = torch.zeros(1, *shape, dtype=torch.int64 if flags & 2 else torch.float32)
     start = Start.build(make_module, seed, blank, classifies=bool(flags & 1))
     if reader.digits(_DIGEST_BITS) != start.digest:
@@ -178,7 +194,7 @@ def decode(file: bytes, make_module: Factory) -> Predictor:
 
 
 @torch.no_grad()
-def assign(parameters: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+def assign(parameters: Iterable[Tensor], values: Sequence[Tensor]) -> None:
     for parameter, value in zip(parameters, values, strict=True):
         parameter.copy_(value)
 

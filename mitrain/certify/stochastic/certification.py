@@ -9,21 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mitrain.arguments import whole
+from mitrain.arguments import check_counts, whole
 from mitrain.certify.certificate import Certificate, theorem_delta
-from mitrain.certify.examples import DataDigest, LabelledTensors, as_examples
+from mitrain.certify.examples import LabelledTensors, as_examples, check_classes
 from mitrain.certify.stochastic.network import GaussianModule
 from mitrain.certify.stochastic.posteriors import GaussianPosterior, LaplacePosterior
-from mitrain.certify.stochastic.predictor import CertifiedPredictor, measure
-from mitrain.certify.stochastic.priors import (
-    Family,
-    LearntPrior,
-    Posterior,
-    PrivatePrior,
-    complexity,
-    renamed_axes,
-    with_cached_features,
-)
+from mitrain.certify.stochastic.predictor import MOST_DRAWS, CertifiedPredictor, complexity, measure
+from mitrain.certify.stochastic.priors import Family, LearntPrior, PrivatePrior, with_cached_features
 from mitrain.checks.data import certified_rows
 from mitrain.errors import InputError
 from mitrain.nn.modules import Factory, certifiable
@@ -32,7 +24,6 @@ from mitrain.notices import Notice
 
 _PRIORS = {"data-free": None, "learnt": LearntPrior(), "private": PrivatePrior()}
 _POSTERIORS = {"gaussian": GaussianPosterior(), "laplace": LaplacePosterior()}
-_MOST_DRAWS = 10**8
 _MOST_TRIED = 10**100
 # With two classes and few features, a random module is right by luck about one time in four.
 _MODULES_PROBED = 6
@@ -66,14 +57,12 @@ def pac_bayes(
     """
     if not isinstance(delta, Real) or not 1e-100 <= delta < 1:
         raise InputError(f"delta is {delta!r}, but a failure probability lies between 1e-100 and 1, such as 0.05.")
-    whole("seed", seed, least=0)
-    whole("tried", tried)
-    whole("draws", 1 if draws is None else draws)
-    if tried > _MOST_TRIED or (draws or 0) > _MOST_DRAWS:
-        raise InputError(f"draws can be at most {_MOST_DRAWS:,} and tried at most {_MOST_TRIED:.0e}. Lower them.")
-    chosen_prior = _choose("prior", prior, _PRIORS)
-    chosen_posterior = _choose("posterior", posterior, _POSTERIORS)
-    delta, tried, seed = float(delta), int(tried), int(seed)
+    delta, tried, seed = float(delta), whole("tried", tried), whole("seed", seed, least=0)
+    check_counts(draws=draws)
+    if tried > _MOST_TRIED or (draws or 0) > MOST_DRAWS:
+        raise InputError(f"draws can be at most {MOST_DRAWS:,} and tried at most {_MOST_TRIED:.0e}. Lower them.")
+    prior_name, chosen_prior = _choose("prior", prior, _PRIORS)
+    posterior_name, chosen_posterior = _choose("posterior", posterior, _POSTERIORS)
     with torch.inference_mode(False), torch.enable_grad():
         given = as_examples(data)
         kept, repeats = certified_rows(given.table, given.labels)
@@ -82,55 +71,57 @@ def pac_bayes(
         with all_seeded(building):
             network, spare = _two_networks(make_module, examples)
         with all_seeded(learning):
-            whole_family, whole_rows = _prior(chosen_prior, network, spare, examples, splitting, learning)
-            family, counted = with_cached_features(whole_family, whole_rows)
+            _check_rebuilds(spare, network)
+            counted = examples
+            if learnt := isinstance(chosen_prior, LearntPrior):
+                own, counted = chosen_prior._split(examples, splitting)
+                chosen_prior._fit(network, own, learning)
+            # Only the state goes over to the spare module, so nothing else that training stored can reach the prior.
+            network = spare.holding(network.module.state_dict())
+            family, cached = with_cached_features(Family.around(network), counted)
             if isinstance(chosen_prior, PrivatePrior):
-                direction, epsilon = chosen_prior._release(family.network, family.units, counted, learning)
-                family = replace(family, direction=direction, epsilon=epsilon)
-        pretrained = _predicts_untrained(make_module, network.blank, whole_rows)
-        share, learnt = theorem_delta(delta, tried), isinstance(chosen_prior, LearntPrior)
+                family = chosen_prior._moved(family, cached, learning)
+        share, pretrained = theorem_delta(delta, tried), _predicts_untrained(make_module, network.blank, counted)
         with seeded(fitting):
-            fitted = chosen_posterior._fit(family, counted, delta=share, trained=learnt or pretrained)
+            fitted = chosen_posterior._fit(family, cached, delta=share, trained=learnt or pretrained)
             rows = min(max(len(counted), 10_000), 50_000)
             best = min(
                 (family.centre_alone(), fitted),
-                key=lambda each: family.rough_bound(each, counted, kl=family.kl(each), delta=share, rows=rows),
+                key=lambda each: family.rough_bound(each, cached, kl=family.kl(each), delta=share, rows=rows),
             )
-        measured = measure(family, best, counted, int(draws or _default_draws(family.network)), seed, learnt=learnt)
-    whole_family = replace(family, network=whole_family.network)
-    family, best = whole_family, renamed_axes(best, family, whole_family)
-    positions = counted.index.numpy().copy()
+        measured = measure(family, best, cached, int(draws or _default_draws(family.network)), seed, learnt=learnt)
+    family, positions = replace(family, network=network), counted.index.numpy().copy()
     positions.flags.writeable = False
+    warnings = [Notice("pretrained_module")] if pretrained else []
+    if network.mixes_rows():
+        warnings.append(Notice("output_depends_on_batch"))
     certificate = Certificate(
         delta=delta,
         tried=tried,
-        prior=_name(chosen_prior, _PRIORS),
-        posterior=_name(chosen_posterior, _POSTERIORS),
+        prior=prior_name,
+        posterior=posterior_name,
         rows=positions,
         n_prior=len(examples) - len(counted),
         seed=seed,
-        warnings=(*_warnings(family, pretrained=pretrained), *repeats),
+        warnings=(*warnings, *repeats),
         **measured,
         **complexity(family, best),
     )
-    if certificate.vacuous and _gives_probabilities(family, best):
-        advice = Notice("output_is_probability")
-        certificate = replace(certificate, warnings=(*certificate.warnings, advice))
-    return CertifiedPredictor(certificate, family, best, DataDigest.of(given, given.row_digests()))
+    if certificate.vacuous and _are_probabilities(network.fingerprint(family.moments(best)[0])):
+        certificate = replace(certificate, warnings=(*certificate.warnings, Notice("output_is_probability")))
+    return CertifiedPredictor(certificate, family, best, given.digest())
 
 
-def _choose(argument: str, given: Any, defaults: dict[str, Any]) -> Any:
-    kinds = tuple(type(default) for default in defaults.values() if default is not None)
-    if isinstance(given, kinds):
-        return given
+def _choose(argument: str, given: Any, defaults: dict[str, Any]) -> tuple[str, Any]:
+    """Return the kind's name and its settings, given either."""
     if isinstance(given, str) and given in defaults:
-        return defaults[given]
-    options = [*map(repr, defaults), *(f"{kind.__name__}(...)" for kind in kinds)]
+        return given, defaults[given]
+    kinds = {name: type(default) for name, default in defaults.items() if default}
+    for name, kind in kinds.items():
+        if isinstance(given, kind):
+            return name, given
+    options = [*map(repr, defaults), *(f"{kind.__name__}(...)" for kind in kinds.values())]
     raise InputError(f"{argument} is {given!r}, but it must be one of {', '.join(options)}.")
-
-
-def _name(chosen: Any, defaults: dict[str, Any]) -> str:
-    return next(name for name, default in defaults.items() if isinstance(chosen, type(default)))
 
 
 def _two_networks(make_module: Factory, examples: LabelledTensors) -> tuple[GaussianModule, GaussianModule]:
@@ -143,28 +134,18 @@ def _two_networks(make_module: Factory, examples: LabelledTensors) -> tuple[Gaus
         )
     blank = torch.zeros_like(examples.table[:1])
     network, spare = GaussianModule(first, blank), GaussianModule(second, blank)
-    examples.check_classes(network.classes)
+    check_classes(examples.labels, network.classes)
     return network, spare
 
 
-def _prior(
-    prior: LearntPrior | PrivatePrior | None,
-    network: GaussianModule,
-    spare: GaussianModule,
-    examples: LabelledTensors,
-    splitting: np.random.Generator,
-    learning: np.random.Generator,
-) -> tuple[Family, LabelledTensors]:
-    """The family of priors, and the rows to count."""
-    own, counted = prior._split(examples, splitting) if isinstance(prior, LearntPrior) else (examples, examples)
-    if not _rebuilds(spare, network):
-        raise InputError(
-            "Two modules from make_module compute different functions even with the same state_dict, so the predictor "
-            "could not be loaded again. Keep every random tensor in a parameter or a buffer."
-        )
-    if isinstance(prior, LearntPrior):
-        prior._fit(network, own, learning)
-    return Family.around(spare.holding(network.module.state_dict())), counted
+def _check_rebuilds(spare: GaussianModule, network: GaussianModule) -> None:
+    with suppress(RuntimeError):
+        if spare.holding(network.state).matches(network.weights(), network.fingerprint(network.weights())):
+            return
+    raise InputError(
+        "Two modules from make_module compute different functions even with the same state_dict, so the predictor "
+        "could not be loaded again. Keep every random tensor in a parameter or a buffer."
+    )
 
 
 def _predicts_untrained(make_module: Factory, blank: Tensor, counted: LabelledTensors) -> bool:
@@ -177,26 +158,9 @@ def _predicts_untrained(make_module: Factory, blank: Tensor, counted: LabelledTe
     return False
 
 
-def _gives_probabilities(family: Family, posterior: Posterior) -> bool:
-    logits = family.network.fingerprint(family.moments(posterior)[0])
+def _are_probabilities(logits: Tensor) -> bool:
     return logits.shape[1] == 2 and not (logits[:, 0].any() or (logits < 0).any() or (logits > 1).any())
-
-
-def _rebuilds(spare: GaussianModule, network: GaussianModule) -> bool:
-    try:
-        return spare.holding(network.state).matches(network.weights(), network.fingerprint(network.weights()))
-    except RuntimeError:
-        return False
 
 
 def _default_draws(network: GaussianModule) -> int:
     return int(np.clip(2 * 10**9 // max(1, network.drawn_per_row), 20_000, 200_000)) if network.vectorized else 20_000
-
-
-def _warnings(family: Family, *, pretrained: bool) -> tuple[Notice, ...]:
-    warnings = []
-    if pretrained:
-        warnings.append(Notice("pretrained_module"))
-    if family.network.mixes_rows():
-        warnings.append(Notice("output_depends_on_batch"))
-    return tuple(warnings)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from mitrain.arguments import check_functions
 from mitrain.bounds.posterior import occam_kl
 from mitrain.certify.examples import LabelledTensors
 from mitrain.certify.quantization import best_beta
-from mitrain.certify.stochastic.network import Axes
-from mitrain.certify.stochastic.priors import LEVELS, Family, Posterior, check_schedule
+from mitrain.certify.stochastic.network import Axes, GaussianModule
+from mitrain.certify.stochastic.priors import LEVELS, Family, Posterior, check_schedule, minimize
 from mitrain.errors import InputError, RunError
 
 # The levels are rounded to their grid after this share of the steps, so that the rest can adapt to the rounding.
@@ -47,13 +48,11 @@ class GaussianPosterior:
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
         paid = family.choice_cost(levels) + family.privacy_cost(n, delta) + math.log(2 * math.sqrt(n) / delta)
         error = 0.5
-        for step, (rows, labels) in zip(
-            range(self.steps), examples.batches(self.batch_size, network.device), strict=False
-        ):
+        for step, (rows, labels) in enumerate(islice(examples.batches(self.batch_size, network.device), self.steps)):
             progress = step / self.steps
             if step == int(_SHARE_WITH_FREE_LEVELS * self.steps):
                 levels.requires_grad_(False).round_()
-            logits = network.noisy_logits(*family.moments(Posterior(levels, shift, log_spread)), rows)
+            logits = family.sampler(Posterior(levels, shift, log_spread))(rows)
             kl, loss = family.divergence(shift, log_spread), _soft_error(logits, labels, progress)
             if not math.isfinite((kl + loss).item()):
                 raise RunError(
@@ -114,11 +113,7 @@ class LaplacePosterior:
         check_schedule(self.steps, self.batch_size, self.learning_rate)
         if self.curvature not in ("kronecker", "diagonal"):
             raise InputError(f"curvature is {self.curvature!r}, but it must be 'kronecker' or 'diagonal'.")
-        if self.optimizer is not None and not callable(self.optimizer):
-            raise InputError(
-                f"optimizer is a {type(self.optimizer).__name__}, but it must be a function that builds one, such as "
-                "lambda weights: EntropySGD(weights, lr=1.0)."
-            )
+        check_functions(optimizer=self.optimizer)
 
     def _fit(self, family: Family, examples: LabelledTensors, *, delta: float, trained: bool) -> Posterior:
         scored = (
@@ -137,12 +132,13 @@ class LaplacePosterior:
             mode = self._mode(family, examples, family.std(family.centre.new_tensor([level])), temperature)
             if not mode.isfinite().all():
                 continue
-            axes = kronecker_axes(family, mode, examples, temperature) if self.curvature == "kronecker" else {}
-            fisher = fisher_diagonal(family, mode, examples, temperature, axes)
+            fisher = Fisher(family.network, mode, examples, temperature)
+            axes = fisher.kronecker_axes() if self.curvature == "kronecker" else {}
+            diagonal = fisher.diagonal(axes)
             for change, beta in product(_LEVEL_CHANGES, _BETAS):
                 levels = family.centre.new_tensor([level + change])
                 std = family.std(levels)
-                shift, curvatures = (mode - family.centre) / std, fisher * std.square()
+                shift, curvatures = (mode - family.centre) / std, diagonal * std.square()
                 if not (curvatures.isfinite().all() and math.isfinite(distance := float(family.offset(shift).norm()))):
                     continue
                 kl = occam_kl(curvatures.cpu().numpy(), distance=distance, precision=1.0, n=n, beta=beta)
@@ -150,76 +146,69 @@ class LaplacePosterior:
 
     def _mode(self, family: Family, examples: LabelledTensors, std: Tensor, temperature: float) -> Tensor:
         network = family.network
-        parts = [part.clone().requires_grad_() for part in network.named(family.centre).values()]
+        parts = [part.clone().requires_grad_() for part in network.parts(family.centre)]
         if self.optimizer is None:
-            rates = [self.learning_rate * float(part.mean()) for part in network.named(std).values()]
+            rates = [self.learning_rate * float(part.mean()) for part in network.parts(std)]
             groups = [{"params": [part], "lr": rate} for part, rate in zip(parts, rates, strict=True)]
             optimizer: torch.optim.Optimizer = torch.optim.Adam(groups, fused=True)
         else:
             optimizer = self.optimizer(parts)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
         batches = examples.batches(self.batch_size, network.device)
 
-        def closure() -> float:
-            optimizer.zero_grad()
+        def loss() -> Tensor:
             (rows, labels), weights = next(batches), torch.cat([part.reshape(-1) for part in parts])
             penalty = family.offset((weights - family.centre) / std).square().sum() / (2 * len(examples))
-            loss = cross_entropy(network.logits(weights, rows) / temperature, labels) + penalty
-            torch.autograd.backward(loss)
-            return loss.item()
+            return cross_entropy(network.logits(weights, rows) / temperature, labels) + penalty
 
-        for _ in range(self.steps):
-            optimizer.step(closure)
-            schedule.step()
+        minimize(loss, optimizer, self.steps)
         return torch.cat([part.detach().reshape(-1) for part in parts])
 
 
-def kronecker_axes(family: Family, mode: Tensor, examples: LabelledTensors, temperature: float) -> dict[str, Axes]:
-    """The eigenvectors of E[GGᵀ] and E[GᵀG], G being a tensor's gradient: of A and B if its Fisher matrix is A ⊗ B.
+@dataclass(frozen=True)
+class Fisher:
+    """The Fisher matrix at a mode, from gradients on labels that are drawn from the model."""
 
-    Unlike the covariances of a layer's inputs and outputs, these need no knowledge of how the module uses the tensor.
-    """
-    shapes = {name: part.flatten(1).shape for name, part in family.network.named(mode).items() if part.ndim > 1}
-    moments = {
-        (name, side): mode.new_zeros(size, size)
-        for name, shape in shapes.items()
-        for side, size in enumerate(shape)
-        if 1 < size <= _LONGEST_SIDE
-    }
-    for gradients, _ in _fisher_gradients(family, mode, examples, temperature):
-        for (name, side), moment in moments.items():
-            matrix = gradients[name].flatten(1).movedim(side, 0)
-            moment.addmm_(matrix, matrix.T)
-    vectors = {
-        key: torch.linalg.eigh(moment.double())[1].to(mode)
-        for key, moment in moments.items()
-        if moment.isfinite().all()
-    }
-    return {name: Axes(vectors.get((name, 0)), vectors.get((name, 1))) for name, _ in vectors}
+    network: GaussianModule
+    mode: Tensor
+    examples: LabelledTensors
+    temperature: float
 
+    def kronecker_axes(self) -> dict[int, Axes]:
+        """The eigenvectors of E[GGᵀ] and E[GᵀG], G being a tensor's gradient: of A and B if the matrix is A ⊗ B.
 
-def fisher_diagonal(
-    family: Family, mode: Tensor, examples: LabelledTensors, temperature: float, axes: Mapping[str, Axes] | None = None
-) -> Tensor:
-    """The Fisher matrix's diagonal, along the `axes` of the tensors that have some."""
-    total, seen = torch.zeros_like(mode), 0
-    for gradients, rows in _fisher_gradients(family, mode, examples, temperature):
-        for name, part in family.network.named(total).items():
-            part += (axes[name].from_weights(gradients[name]) if axes and name in axes else gradients[name]).square()
-        seen += rows
-    return total / seen
+        Unlike the covariances of a layer's inputs and outputs, these need no knowledge of how the tensor is used.
+        """
+        moments = {
+            (place, side): part.new_zeros(size, size)
+            for place, part in enumerate(self.network.parts(self.mode))
+            for side, size in enumerate(part.flatten(1).shape if part.ndim > 1 else ())
+            if 1 < size <= _LONGEST_SIDE
+        }
+        for gradients, _ in self._gradients():
+            for (place, side), moment in moments.items():
+                matrix = gradients[place].flatten(1).movedim(side, 0)
+                moment.addmm_(matrix, matrix.T)
+        finite = {key: moment.double() for key, moment in moments.items() if moment.isfinite().all()}
+        vectors = {key: torch.linalg.eigh(moment)[1].to(self.mode) for key, moment in finite.items()}
+        return {place: Axes(vectors.get((place, 0)), vectors.get((place, 1))) for place, _ in vectors}
 
+    def diagonal(self, axes: Mapping[int, Axes]) -> Tensor:
+        """The diagonal, along the `axes` of the tensors that have some."""
+        total, seen = torch.zeros_like(self.mode), 0
+        for gradients, rows in self._gradients():
+            for place, part in enumerate(self.network.parts(total)):
+                part += axes.get(place, Axes()).from_weights(gradients[place]).square()
+            seen += rows
+        return total / seen
 
-def _fisher_gradients(
-    family: Family, mode: Tensor, examples: LabelledTensors, temperature: float
-) -> Iterator[tuple[dict[str, Tensor], int]]:
-    """Yield each batch's summed gradient and size. Labels come from the model, so cross terms have mean zero."""
-    weights = mode.clone().requires_grad_()
-    for rows, _ in islice(examples.batches(32, family.network.device), _CURVATURE_BATCHES):
-        logits = family.network.logits(weights, rows) / temperature
-        drawn = (logits.detach() - torch.empty_like(logits).exponential_().log()).argmax(1)
-        (gradient,) = torch.autograd.grad(cross_entropy(logits, drawn, reduction="sum"), weights)
-        yield family.network.named(gradient), len(rows)
+    def _gradients(self) -> Iterator[tuple[list[Tensor], int]]:
+        """Yield each batch's summed gradient and size. With the model's own labels, cross terms have mean zero."""
+        weights = self.mode.clone().requires_grad_()
+        for rows, _ in islice(self.examples.batches(32, self.network.device), _CURVATURE_BATCHES):
+            logits = self.network.logits(weights, rows) / self.temperature
+            drawn = (logits.detach() - torch.empty_like(logits).exponential_().log()).argmax(1)
+            (gradient,) = torch.autograd.grad(cross_entropy(logits, drawn, reduction="sum"), weights)
+            yield self.network.parts(gradient), len(rows)
 
 
 @torch.no_grad()

@@ -10,7 +10,9 @@ import io
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +23,9 @@ from torch import Tensor, nn
 
 from mitrain.arguments import whole
 from mitrain.certify.certificate import Certificate
-from mitrain.certify.examples import DataDigest, LabelledTensors, as_examples
-from mitrain.certify.stochastic.network import GaussianModule, as_arrays, from_arrays, noise
-from mitrain.certify.stochastic.priors import LEVELS, Family, Posterior, complexity, renamed_axes, with_cached_features
+from mitrain.certify.examples import LabelledTensors, as_examples, check_classes
+from mitrain.certify.stochastic.network import Axes, GaussianModule
+from mitrain.certify.stochastic.priors import LEVELS, Family, Posterior, with_cached_features
 from mitrain.document import Document
 from mitrain.errors import InputError
 from mitrain.files import read_npz
@@ -32,114 +34,18 @@ from mitrain.nn.predictor import as_table
 from mitrain.nn.tensors import seeded
 from mitrain.notices import Notice
 from mitrain.render.result import SUFFIXES, Result, check_destination, write_whole
+from mitrain.rows import as_array
 
-Parts = tuple[Certificate, Family, Posterior, DataDigest]
 FORMAT = 2
 _CONTENT = "mitrain certified predictor"
 # The KL and the bound are left out: loading derives them from the weights.
 _SETTINGS = ("delta", "tried", "prior", "posterior", "n_prior", "seed")
 _RECORDED = (*_SETTINGS, "sampled_error", "draws", "hold_out_error", "constant_error", "warnings")
-
-
-def write(target: Path, certificate: Certificate, family: Family, posterior: Posterior, digest: DataDigest) -> None:
-    network = family.network
-    header = {
-        "content": _CONTENT,
-        "format": FORMAT,
-        "certificate": {name: getattr(certificate, name) for name in _RECORDED},
-        "notices": [warning.stored() for warning in certificate.warnings],
-        "epsilon": family.epsilon,
-        "weights": list(network.named(family.centre)),
-        "data": asdict(digest),
-        "axes": len(as_arrays(posterior.axes)),
-    }
-    tensors = {
-        "blank": network.blank,
-        "fingerprint": network.fingerprint(family.moments(posterior)[0]),
-        "units": family.units,
-        **{name: getattr(posterior, name) for name in ("levels", "shift", "log_spread")},
-        **as_arrays(posterior.axes),
-        **({} if family.direction is None else {"direction": family.direction}),
-        **{f"state/{name}": value for name, value in network.state.items()},
-    }
-    arrays: dict[str, Any] = {
-        name: (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-        for name, value in tensors.items()
-    }
-    content = io.BytesIO()
-    np.savez_compressed(content, header=json.dumps(header, allow_nan=False), rows=certificate.rows, **arrays)
-    write_whole(target, content.getvalue())
-
-
-def read(path: str | os.PathLike[str], make_module: Factory) -> Parts:
-    try:
-        arrays = read_npz(Path(path).expanduser())
-        header = json.loads(str(arrays.pop("header")))
-        if header["content"] != _CONTENT:
-            raise KeyError("content")
-        if header["format"] > FORMAT:
-            raise InputError(f"'{path}' has format {header['format']}, from a later release. Upgrade mitrain.")
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"Cannot read '{path}': {error.strerror or error}. Check the path.") from error
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
-        raise _unreadable(path) from error
-    with seeded(np.random.default_rng(0)):
-        module = certifiable(make_module)
-        try:
-            return _restore(GaussianModule(module, tensors["blank"]), header, tensors)
-        except InputError:
-            raise
-        except (KeyError, TypeError, ValueError, IndexError, RuntimeError, ArithmeticError) as error:
-            raise _unreadable(path) from error
-
-
-def _restore(fresh: GaussianModule, header: dict[str, Any], tensors: dict[str, Tensor]) -> Parts:
-    state = {name.removeprefix("state/"): value for name, value in tensors.items() if name.startswith("state/")}
-    advice = "Pass the make_module that the predictor was certified with."
-    try:
-        network = fresh.holding(state)
-    except RuntimeError as error:
-        raise InputError(f"The saved weights do not fit the module. {advice}\n{error}") from error
-    centre = network.weights()
-    if list(network.named(centre)) != header["weights"]:
-        raise InputError(f"The module's trainable parameters differ from the saved {header['weights']}. {advice}")
-
-    def vector(name: str, *sizes: int) -> Tensor:
-        value = tensors[name].to(centre)
-        if value.ndim != 1 or len(value) not in sizes or not value.isfinite().all():
-            raise ValueError(name)
-        return value
-
-    direction = None if header["epsilon"] is None else vector("direction", len(centre))
-    family = Family(network, centre, vector("units", len(network.sizes)), direction, header["epsilon"])
-    levels = vector("levels", 1, len(network.sizes))
-    turned = from_arrays(tensors, network.named(centre))
-    if len(as_arrays(turned)) != header.get("axes", 0):
-        raise ValueError("axes")
-    posterior = Posterior(levels, vector("shift", len(centre)), vector("log_spread", len(centre)), turned)
-    rows, recorded = tensors["rows"].numpy(), {name: header["certificate"][name] for name in _RECORDED}
-    on_grid = set(levels.tolist()) <= set(LEVELS)
-    if not on_grid or not np.array_equal(rows, np.unique(rows.astype(int).clip(0))):
-        raise ValueError("levels or rows")
-    if not network.matches(family.moments(posterior)[0], tensors["fingerprint"]):
-        raise InputError(f"With the saved weights, the module computes another function than was certified. {advice}")
-    rows.flags.writeable = False
-    recorded["warnings"] = tuple(map(Notice.restored, header.get("notices", recorded["warnings"])))
-    certificate = Certificate(**recorded, **complexity(family, posterior), rows=rows)
-    if not (0 < certificate.delta < 1 and certificate.tried >= 1 and certificate.risk_bound <= 1):
-        raise ValueError("certificate")
-    return certificate, family, posterior, DataDigest(**header["data"])
-
-
-def _unreadable(path: str | os.PathLike[str]) -> InputError:
-    return InputError(f"'{path}' is damaged or is no certified predictor. Load an .npz that predictor.save wrote.")
-
-
+MOST_DRAWS = 10**8
 # Keeps the Monte Carlo draws apart from every other use of the same seed.
 _MONTE_CARLO_STREAM = 1
+# Rounding an orthogonal matrix to float32 moves the entries of UᵀU by less.
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -149,7 +55,7 @@ class CertifiedPredictor(Result):
     certificate: Certificate
     _family: Family
     _posterior: Posterior
-    _digest: DataDigest
+    _digest: dict[str, str]
 
     @property
     def risk_bound(self) -> float:
@@ -157,27 +63,24 @@ class CertifiedPredictor(Result):
 
     def predict(self, features: ArrayLike | Tensor, *, seed: int | None = None) -> NDArray[np.int64]:
         """A class for each row, each from its own draw. Without a seed, every call draws anew."""
-        table = self._fitting(as_table(features))
+        table, network = self._fitting(as_table(features)), self._family.network
         with seeded(_generator(seed)):
-            labels = self._family.network.predict(
-                *self._family.moments(self._posterior), table, torch.arange(len(table)), self._posterior.axes
-            )
-        return labels.numpy()
+            return network.predict(self._family.sampler(self._posterior), table, torch.arange(len(table))).numpy()
 
     def error(self, data: tuple[Any, Any], *, passes: int = 10, seed: int | None = 0) -> float:
         """The error rate on (X, y), such as a test set, averaged over `passes` draws for each row."""
-        whole("passes", passes)
-        examples = self._examples(data)
+        passes, examples = whole("passes", passes), self._examples(data)
         with seeded(_generator(seed)):
             return _sampled_error(self._family, self._posterior, examples, passes * len(examples))[0]
 
     def sample(self, *, seed: int | None = None) -> nn.Module:
         """An ordinary module that holds one draw. The certificate bounds the mean error of such modules, not each."""
-        network, (mean, std) = self._family.network, self._family.moments(self._posterior)
-        module = self.prior_module()
+        network, module = self._family.network, self.prior_module()
+        means, stds = map(network.parts, self._family.moments(self._posterior))
         with seeded(_generator(seed)), torch.no_grad():
-            for (name, value), spread in zip(network.named(mean).items(), network.named(std).values(), strict=True):
-                module.get_parameter(name).copy_(value + noise(name, spread, self._posterior.axes))
+            for place, name in enumerate(network.names):
+                drawn = self._posterior.axes.get(place, Axes()).draw(means[place], stds[place])
+                module.get_parameter(name).copy_(drawn)
         return module
 
     def prior_module(self) -> nn.Module:
@@ -195,30 +98,25 @@ class CertifiedPredictor(Result):
         seed gives an independent check; the least of several such results is no certificate.
         """
         examples, stored = self._examples(data), self.certificate
-        seed = stored.seed if seed is None else seed
-        whole("seed", seed, least=0)
-        digest = DataDigest.of(examples, examples.row_digests())
-        if digest.labels != self._digest.labels or stored.rows.max() >= len(examples):
+        seed, digest = whole("seed", stored.seed if seed is None else seed, least=0), examples.digest()
+        if digest["labels"] != self._digest["labels"] or stored.rows.max() >= len(examples):
             raise InputError(
                 f"These {len(examples):,} labels are not those that the predictor was certified on. "
                 "Pass the same rows in the same order; for other data, use predictor.error((X, y))."
             )
-        if digest.features != self._digest.features:
-            changed = Notice("other_rows_certified")
-            stored = replace(stored, warnings=(*stored.warnings, changed))
+        if digest != self._digest:
+            stored = replace(stored, warnings=(*stored.warnings, Notice("other_rows_certified")))
         with seeded(0):
             family, counted = with_cached_features(self._family, examples.subset(torch.tensor(stored.rows)))
-        posterior = renamed_axes(self._posterior, self._family, family)
-        measured = measure(family, posterior, counted, stored.draws, seed, learnt=stored.n_prior > 0)
-        return replace(stored, **measured, **complexity(self._family, self._posterior), seed=int(seed))
+        measured = measure(family, self._posterior, counted, stored.draws, seed, learnt=stored.n_prior > 0)
+        return replace(stored, **measured, seed=seed)
 
     def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> Path:
         """Write the predictor to an .npz for `load_predictor`, or its report to .html, .json, .md, .tex or .csv."""
         target = check_destination(path, (".npz", *SUFFIXES))
         if target.suffix.lower() != ".npz":
             return self.certificate.save(target, rows=rows)
-        write(target, self.certificate, self._family, self._posterior, self._digest)
-        return target
+        return write_whole(target, self._packed())
 
     def to_dict(self) -> dict[str, Any]:
         return self.certificate.to_dict()
@@ -226,10 +124,42 @@ class CertifiedPredictor(Result):
     def _document(self) -> Document:
         return self.certificate._document()
 
+    def _packed(self) -> bytes:
+        family, posterior, network = self._family, self._posterior, self._family.network
+        axes = {
+            f"axes/{side}/{network.names[place]}": matrix
+            for place, each in posterior.axes.items()
+            for side, matrix in each._asdict().items()
+            if matrix is not None
+        }
+        header = {
+            "content": _CONTENT,
+            "format": FORMAT,
+            "certificate": {name: getattr(self.certificate, name) for name in _RECORDED},
+            "notices": [warning.stored() for warning in self.certificate.warnings],
+            "epsilon": family.epsilon,
+            "weights": network.names,
+            "data": self._digest,
+            "axes": len(axes),
+        }
+        tensors = {
+            "blank": network.blank,
+            "fingerprint": network.fingerprint(family.moments(posterior)[0]),
+            "units": family.units,
+            **{name: getattr(posterior, name) for name in ("levels", "shift", "log_spread")},
+            **axes,
+            **({} if family.direction is None else {"direction": family.direction}),
+            **{f"state/{name}": value for name, value in network.state.items()},
+        }
+        arrays: dict[str, Any] = {name: as_array(value) for name, value in tensors.items()}
+        content = io.BytesIO()
+        np.savez_compressed(content, header=json.dumps(header, allow_nan=False), rows=self.certificate.rows, **arrays)
+        return content.getvalue()
+
     def _examples(self, data: tuple[Any, Any]) -> LabelledTensors:
         examples = as_examples(data)
         self._fitting(examples.table)
-        examples.check_classes(self._family.network.classes)
+        check_classes(examples.labels, self._family.network.classes)
         return examples
 
     def _fitting(self, table: Tensor) -> Tensor:
@@ -246,7 +176,90 @@ def load_predictor(path: str | os.PathLike[str], make_module: Factory) -> Certif
 
     The KL is derived from the stored weights, but the sampled error is taken on trust: `recompute` measures it again.
     """
-    return CertifiedPredictor(*read(path, make_module))
+    with _refusing_damage(path):
+        arrays = read_npz(Path(path).expanduser())
+        header = json.loads(str(arrays.pop("header")))
+        if header["content"] != _CONTENT:
+            raise KeyError("content")
+        if header["format"] > FORMAT:
+            raise InputError(f"'{path}' has format {header['format']}, from a later release. Upgrade mitrain.")
+    with seeded(np.random.default_rng(0)):
+        module = certifiable(make_module)
+        with _refusing_damage(path):
+            return _restored(module, header, {name: torch.from_numpy(array) for name, array in arrays.items()})
+
+
+@contextmanager
+def _refusing_damage(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read '{path}': {error.strerror or error}. Check the path.") from error
+    except (LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
+        raise InputError(f"'{path}' is damaged or is no predictor. Load an .npz that predictor.save wrote.") from error
+
+
+def _restored(module: nn.Module, header: dict[str, Any], tensors: dict[str, Tensor]) -> CertifiedPredictor:
+    state = {name.removeprefix("state/"): value for name, value in tensors.items() if name.startswith("state/")}
+    fresh = GaussianModule(module, tensors["blank"])
+    advice = "Pass the make_module that the predictor was certified with."
+    try:
+        network = fresh.holding(state)
+    except RuntimeError as error:
+        raise InputError(f"The saved weights do not fit the module. {advice}\n{error}") from error
+    if network.names != header["weights"]:
+        raise InputError(f"The module's trainable parameters differ from the saved {header['weights']}. {advice}")
+    centre = network.weights()
+
+    def vector(name: str, *sizes: int) -> Tensor:
+        value = tensors[name].to(centre)
+        if value.ndim != 1 or len(value) not in sizes or not value.isfinite().all():
+            raise ValueError(name)
+        return value
+
+    direction = None if header["epsilon"] is None else vector("direction", len(centre))
+    family = Family(network, centre, vector("units", len(network.sizes)), direction, header["epsilon"])
+    levels, axes = vector("levels", 1, len(network.sizes)), _axes(network, tensors, header.get("axes", 0))
+    posterior = Posterior(levels, vector("shift", len(centre)), vector("log_spread", len(centre)), axes)
+    rows, recorded = tensors["rows"].numpy(), {name: header["certificate"][name] for name in _RECORDED}
+    if not set(levels.tolist()) <= set(LEVELS) or not np.array_equal(rows, np.unique(rows.astype(int).clip(0))):
+        raise ValueError("levels or rows")
+    if not network.matches(family.moments(posterior)[0], tensors["fingerprint"]):
+        raise InputError(f"With the saved weights, the module computes another function than was certified. {advice}")
+    # Draws are rounded up to whole passes over the rows.
+    whole("The file's number of draws", recorded["draws"], most=MOST_DRAWS + len(rows))
+    rows.flags.writeable = False
+    recorded["warnings"] = tuple(map(Notice.restored, header.get("notices", recorded["warnings"])))
+    certificate = Certificate(**recorded, **complexity(family, posterior), rows=rows)
+    if not (0 < certificate.delta < 1 and certificate.tried >= 1 and certificate.risk_bound <= 1):
+        raise ValueError("certificate")
+    digest = {key: header["data"][key] for key in ("features", "labels")}
+    return CertifiedPredictor(certificate, family, posterior, digest)
+
+
+def _axes(network: GaussianModule, tensors: dict[str, Tensor], count: int) -> dict[int, Axes]:
+    """Return each tensor's axes. A missing, misshapen or non-orthogonal matrix raises, as the KL would be wrong."""
+    keys, parts = [key for key in tensors if key.startswith("axes/")], network.parts(network.weights())
+    if len(keys) != count:
+        raise ValueError("axes")
+    found: dict[int, Axes] = {}
+    for key in keys:
+        _, side, name = key.split("/", 2)
+        matrix = tensors[key].to(parts[place := network.names.index(name)])
+        exact = matrix.double().cpu()
+        identity = torch.eye(parts[place].flatten(1).shape[Axes._fields.index(side)], dtype=torch.float64)
+        if exact.shape != identity.shape or not (exact.T @ exact).allclose(identity, 0, _ROUNDING):
+            raise ValueError(key)
+        found[place] = found.get(place, Axes())._replace(**{side: matrix})
+    return found
+
+
+def complexity(family: Family, posterior: Posterior) -> dict[str, Any]:
+    """The fields of a certificate that follow from the weights alone."""
+    occam, choice = float(posterior.log_spread.double().sum()), family.choice_cost(posterior.levels)
+    return {"kl": family.kl(posterior), "log_occam_factor": occam, "choice_cost": choice, "epsilon": family.epsilon}
 
 
 def measure(
@@ -255,25 +268,22 @@ def measure(
     """The fields of a certificate that need the counted rows."""
     with seeded(np.random.default_rng([seed, _MONTE_CARLO_STREAM])):
         error, made = _sampled_error(family, posterior, counted, draws)
-        hold_out_error = family.network.fixed_error(counted) if learnt else None
+        hold_out = family.network.fixed_error(counted) if learnt else None
     family.network.check_unchanged()
-    return {
-        "sampled_error": error,
-        "draws": made,
-        "hold_out_error": hold_out_error,
-        "constant_error": counted.constant_error(),
-    }
+    constant = counted.constant_error()
+    return {"sampled_error": error, "draws": made, "hold_out_error": hold_out, "constant_error": constant}
 
 
 def _sampled_error(family: Family, posterior: Posterior, examples: LabelledTensors, draws: int) -> tuple[float, int]:
     """Return the Monte Carlo error rate and the number of draws: whole passes, or random rows if `draws` < n."""
-    n = len(examples)
-    index = examples.index[torch.randint(n, (draws,))] if draws < n else examples.index.repeat(math.ceil(draws / n))
-    predictions = family.network.predict(*family.moments(posterior), examples.table, index, posterior.axes)
-    return int((predictions != examples.labels[index]).sum()) / len(index), len(index)
+    order = examples.index if draws >= len(examples) else examples.index[torch.randint(len(examples), (draws,))]
+    total, size = len(order) * math.ceil(draws / len(order)), 1024 * family.network.rows_at_once
+    sampler, mistakes = family.sampler(posterior), 0
+    for start in range(0, total, size):
+        index = order[torch.arange(start, min(start + size, total)) % len(order)]
+        mistakes += int((family.network.predict(sampler, examples.table, index) != examples.labels[index]).sum())
+    return mistakes / total, total
 
 
 def _generator(seed: int | None) -> np.random.Generator:
-    if seed is not None:
-        whole("seed", seed, least=0)
-    return np.random.default_rng(seed)
+    return np.random.default_rng(None if seed is None else whole("seed", seed, least=0))

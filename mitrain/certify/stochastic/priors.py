@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -18,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from mitrain.arguments import positive, whole
+from mitrain.arguments import check_functions, positive, whole
 from mitrain.bounds.posterior import pac_bayes_kl, private_prior_cost
-from mitrain.certify.examples import LabelledTensors
+from mitrain.certify.examples import LabelledTensors, unit_of
 from mitrain.certify.stochastic.network import ROWS_AT_ONCE, WEIGHTS_AT_ONCE, Axes, GaussianModule
 from mitrain.errors import InputError, RunError
 from mitrain.estimate import Floats
@@ -31,16 +30,18 @@ from mitrain.nn.tensors import agree, as_logits, call, leaves, mapped, seeded
 LEVELS_PER_OCTAVE = 4
 LEVELS = range(-48, 48)
 STRIDES = range(256)
+# If the features need more bytes than this, they are recomputed at every use.
+BYTES_OF_FEATURES = 2**32
 
 
 @dataclass(frozen=True)
 class Posterior:
-    """`levels` holds one whole number for each tensor, or one for all. A tensor with `axes` spreads along those."""
+    """`levels` holds one whole number for each tensor, or one for all. `axes` holds any, by the tensor's place."""
 
     levels: Tensor
     shift: Tensor
     log_spread: Tensor
-    axes: Mapping[str, Axes] = field(default_factory=dict)
+    axes: Mapping[int, Axes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,9 @@ class Family:
     epsilon: float | None = None
 
     @classmethod
-    def around(cls, network: GaussianModule, direction: Tensor | None = None, epsilon: float | None = None) -> Family:
-        """A tensor's unit is its root mean square, or 1/√size if it is all zeros."""
+    def around(cls, network: GaussianModule) -> Family:
         centre = network.weights()
-        units = [float(part.square().mean().sqrt()) or part.numel() ** -0.5 for part in network.named(centre).values()]
-        return cls(network, centre, centre.new_tensor(units), direction, epsilon)
+        return cls(network, centre, centre.new_tensor([unit_of(part) for part in network.parts(centre)]))
 
     def centre_alone(self) -> Posterior:
         """Return the narrowest prior as a posterior. It is nearly the deterministic module, and its KL is 0."""
@@ -71,6 +70,9 @@ class Family:
     def moments(self, posterior: Posterior) -> tuple[Tensor, Tensor]:
         std = self.std(posterior.levels)
         return self.centre + std * posterior.shift, std * posterior.log_spread.exp()
+
+    def sampler(self, posterior: Posterior) -> Callable[[Tensor], Tensor]:
+        return self.network.sampler(*self.moments(posterior), posterior.axes)
 
     def offset(self, shift: Tensor) -> Tensor:
         """Return the posterior mean minus the family's nearest prior mean, in prior standard deviations."""
@@ -102,29 +104,13 @@ class Family:
         self, posterior: Posterior, examples: LabelledTensors, *, kl: float, delta: float, rows: int
     ) -> float:
         """Return an estimate of the bound, for ranking posteriors. Every call uses the same rows and noise."""
-        mean, std = self.moments(posterior)
+        sampler = self.sampler(posterior)
         with seeded(np.random.default_rng(0)):
             some = examples.subset(torch.randperm(max(len(examples), rows))[:rows] % len(examples))
-            errors = sum(
-                int((self.network.noisy_logits(mean, std, block, posterior.axes).argmax(1) != labels).sum())
-                for block, labels in some.blocks(256, self.network.device)
-            )
+            blocks = some.blocks(256, self.network.device)
+            errors = sum(int((sampler(block).argmax(1) != labels).sum()) for block, labels in blocks)
         paid = kl + self.choice_cost(posterior.levels) + self.privacy_cost(len(examples), delta)
         return pac_bayes_kl(errors / len(some), kl=paid, n=len(examples), delta=delta)
-
-
-def complexity(family: Family, posterior: Posterior) -> dict[str, Any]:
-    """The fields of a certificate that follow from the weights alone."""
-    return {
-        "kl": family.kl(posterior),
-        "log_occam_factor": float(posterior.log_spread.double().sum()),
-        "choice_cost": family.choice_cost(posterior.levels),
-        "epsilon": family.epsilon,
-    }
-
-
-# If the features need more bytes than this, they are recomputed at every use.
-BYTES_OF_FEATURES = 2**32
 
 
 def frozen_split(module: nn.Module, probes: Tensor, budget: float = BYTES_OF_FEATURES) -> Split | None:
@@ -168,16 +154,24 @@ def with_cached_features(family: Family, examples: LabelledTensors) -> tuple[Fam
     return (replace(family, network=head), replace(examples, table=places)) if same else (family, examples)
 
 
-def renamed_axes(posterior: Posterior, source: Family, target: Family) -> Posterior:
-    """Return the posterior with its axes keyed by `target`'s parameter names, which may differ from `source`'s."""
-    names = dict(zip(source.network.named(source.centre), target.network.named(target.centre), strict=True))
-    return replace(posterior, axes={names[name]: axes for name, axes in posterior.axes.items()})
-
-
 def check_schedule(steps: int, batch_size: int, learning_rate: float) -> None:
     whole("steps", steps)
     whole("batch_size", batch_size)
     positive(learning_rate=learning_rate)
+
+
+def minimize(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer, steps: int) -> None:
+    """Descend on a cosine schedule. Each call of `loss` takes a new batch."""
+
+    def closure() -> float:
+        optimizer.zero_grad()
+        torch.autograd.backward(value := loss())
+        return value.item()
+
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
+        optimizer.step(closure)
+        schedule.step()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,8 +194,7 @@ class LearntPrior:
         if not isinstance(self.fraction, Real) or not 0 < self.fraction < 1:
             raise InputError(f"fraction is {self.fraction!r}, but it must lie strictly between 0 and 1, such as 0.5.")
         check_schedule(self.steps, self.batch_size, self.learning_rate)
-        if self.train is not None and not callable(self.train):
-            raise InputError(f"train is {self.train!r}, but it must be a function train(module, (X, y), rng).")
+        check_functions(train=self.train)
 
     def _split(self, examples: LabelledTensors, rng: np.random.Generator) -> tuple[LabelledTensors, LabelledTensors]:
         """The prior's rows and the counted ones. Stratifying would make each part depend on the other's labels."""
@@ -230,14 +223,14 @@ class LearntPrior:
     def _descend(self, network: GaussianModule, examples: LabelledTensors) -> None:
         split = frozen_split(network.module, network.inputs(examples.table[examples.index[:PROBED_ROWS]]))
         module = split.head(network.module) if split else network.module
-        optimizer = torch.optim.AdamW(module.parameters(), lr=self.learning_rate, fused=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
-        for rows, labels in islice(examples.batches(self.batch_size, network.device), self.steps):
-            optimizer.zero_grad()
+        batches = examples.batches(self.batch_size, network.device)
+
+        def loss() -> Tensor:
+            rows, labels = next(batches)
             inputs = split.features(network.inputs(rows)) if split else network.inputs(rows)
-            torch.autograd.backward(cross_entropy(as_logits(call(module, inputs)), labels))
-            optimizer.step()
-            schedule.step()
+            return cross_entropy(as_logits(call(module, inputs)), labels)
+
+        minimize(loss, torch.optim.AdamW(module.parameters(), lr=self.learning_rate, fused=True), self.steps)
         if split:
             network.module.load_state_dict(split.whole(module).state_dict())
 
@@ -260,14 +253,12 @@ class PrivatePrior:
         if self.epsilon is not None:
             positive(epsilon=self.epsilon)
 
-    def _release(
-        self, network: GaussianModule, units: Tensor, examples: LabelledTensors, rng: np.random.Generator
-    ) -> tuple[Tensor, float]:
-        """Return the private unit direction and its ε. The mean of n unit vectors has sensitivity 2/n."""
+    def _moved(self, family: Family, examples: LabelledTensors, rng: np.random.Generator) -> Family:
+        """Return the family with a private unit direction. The mean of n unit vectors has sensitivity 2/n."""
         epsilon = 4 / len(examples) ** 0.5 if self.epsilon is None else float(self.epsilon)
-        mean = mean_descent(network, units, examples)
+        mean = mean_descent(family.network, family.units, examples)
         noisy = norm_mechanism(mean, sensitivity=2 / len(examples), epsilon=epsilon, rng=rng)
-        return units.new_tensor(noisy / np.linalg.norm(noisy)), epsilon
+        return replace(family, direction=family.units.new_tensor(noisy / np.linalg.norm(noisy)), epsilon=epsilon)
 
 
 def mean_descent(network: GaussianModule, units: Tensor, examples: LabelledTensors) -> Floats:

@@ -1,8 +1,7 @@
 """Quantized networks: certified draws from a uniform prior, trained teachers, and the complexity of a dataset."""
 
-from mitrain.certify.teachers.complexity import data_complexity
+from mitrain.certify.teachers.complexity import curve_evidence, data_complexity, fit_growth
 from mitrain.certify.teachers.fitting import certify_network, fit_teacher
-from mitrain.certify.teachers.growth import curve_evidence, fit_growth
 from mitrain.certify.teachers.network import NetworkCertificate, QuantizedNetwork, load_network
 from mitrain.certify.teachers.prior import QuantizedPrior
 from mitrain.certify.teachers.sampling import anneal, gibbs_draw, guess_and_check

@@ -1,29 +1,17 @@
 """Teachers: networks trained onto the grid, and certified by their code length."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import cycle, islice
+from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from mitrain.arguments import failure_probability, whole
 from mitrain.bounds.teachers import coded_model
 from mitrain.certify.quantization import PRICES, BatchGradient, Float32s, RoundingProblem, check_prices, descend
-from mitrain.certify.teachers.network import NetworkCertificate, QuantizedNetwork, Rescaling, fit_rescaling
-from mitrain.certify.teachers.prior import (
-    Data,
-    Integers,
-    QuantizedPrior,
-    check_type,
-    coded_groups,
-    constant_error,
-    gain,
-    generator,
-    labelled_rows,
-    layers,
-)
-from mitrain.checks.data import certified_rows
+from mitrain.certify.teachers.network import NetworkCertificate, QuantizedNetwork, counted_rows, fit_rescaling
+from mitrain.certify.teachers.prior import Integers, QuantizedPrior, check_type, generator, labelled_rows
 from mitrain.estimate import Floats
 
 BATCH = 256
@@ -33,26 +21,24 @@ LEARNING_RATE = 0.03
 SPREAD = 0.25
 
 
-@dataclass(frozen=True)
 class DistinctRows:
     """A sample with its repeated rows merged, so that rare rows are met as often as they need."""
 
-    features: Floats
-    labels: Integers
-    counts: Integers
+    def __init__(self, features: Floats, labels: Integers) -> None:
+        table = np.ascontiguousarray(np.column_stack([features, labels]))
+        _, first, counts = np.unique(table.view(f"V{table[0].nbytes}").ravel(), return_index=True, return_counts=True)
+        self.features, self.labels, self.counts = features[first], labels[first], counts
+        self.rescaling = fit_rescaling(features)
+
+    def mistakes(self, network: QuantizedNetwork) -> int:
+        return int(self.counts @ (network.predict(self.features) != self.labels))
 
 
-def merge_repeats(features: Floats, labels: Integers) -> DistinctRows:
-    table = np.ascontiguousarray(np.column_stack([features, labels]))
-    _, first, counts = np.unique(table.view(f"V{table[0].nbytes}").ravel(), return_index=True, return_counts=True)
-    return DistinctRows(features[first], labels[first], counts)
-
-
-def train(prior: QuantizedPrior, rows: DistinctRows, *, price: float, steps: int, rng: np.random.Generator) -> Integers:
-    """Parameters on the grid. With a `price` on the code's length, most weights end at zero."""
+def train(prior: QuantizedPrior, rows: DistinctRows, price: float, steps: int, rng: Generator) -> QuantizedNetwork:
+    """Train a network onto the grid. With a `price` on the code's length, most weights end at zero."""
     low, high = prior.grid[[0, -1]].tolist()
     start, is_scale = rng.normal(scale=SPREAD * high, size=prior.size).clip(low, high), np.zeros(prior.size, dtype=bool)
-    for layer, flags in zip(layers(prior, start), layers(prior, is_scale), strict=True):
+    for layer, flags in zip(prior._layers(start), prior._layers(is_scale), strict=True):
         layer[-1], flags[-1] = math.ceil(0.7 * high), True
     search = RoundingProblem(
         start=start,
@@ -60,10 +46,10 @@ def train(prior: QuantizedPrior, rows: DistinctRows, *, price: float, steps: int
         low=low,
         high=high,
         is_scale=is_scale,
-        groups=coded_groups(prior)[::2],
-        log_temperature=-math.log(SPREAD * high * high * gain(prior)),
+        groups=prior._groups[::2],
+        log_temperature=-math.log(SPREAD * high * high * prior._gain),
     )
-    features, share = rows.features.astype(np.float32), np.sqrt(rows.counts)
+    features, share = rows.rescaling.apply(rows.features).astype(np.float32), np.sqrt(rows.counts)
     cumulative = np.cumsum(share)
 
     def slope(state: Float32s) -> BatchGradient:
@@ -72,7 +58,8 @@ def train(prior: QuantizedPrior, rows: DistinctRows, *, price: float, steps: int
         batch = np.searchsorted(cumulative, rng.random(BATCH) * cumulative[-1])
         return loss_and_gradient(prior, state, features[batch], rows.labels[batch], share[batch])
 
-    return descend(search, slope, n=int(rows.counts.sum()), price=price, steps=steps, rng=rng)
+    parameters = descend(search, slope, n=int(rows.counts.sum()), price=price, steps=whole("steps", steps), rng=rng)
+    return QuantizedNetwork(prior, parameters, rescaling=rows.rescaling)
 
 
 def loss_and_gradient(
@@ -83,12 +70,12 @@ def loss_and_gradient(
     Unlike cross-entropy this loss is bounded, so a small network gives up on rows that it cannot fit. The last
     coordinate of `state` is a log temperature.
     """
-    stack, gradient = layers(prior, state[:-1]), np.empty_like(state)
+    stack, gradient = prior._layers(state[:-1]), np.empty_like(state)
     values, unscaled = [features], []
     for layer in stack:
         sums = values[-1] @ layer[:-2] + layer[-2]
         unscaled.append(sums if layer is stack[-1] else np.maximum(sums, 0, out=sums))
-        values.append(sums * (layer[-1] * gain(prior)))
+        values.append(sums * (layer[-1] * prior._gain))
     temperature = math.exp(state[-1])
     logits = values.pop() * temperature
     # Classes run down the first axis, where numpy reduces fastest.
@@ -102,23 +89,21 @@ def loss_and_gradient(
     back = (slope * factor)[-logits.shape[1] :].T
     gradient[-1] = (back * logits).sum()
     back = back * temperature
-    slots, ones = layers(prior, gradient[:-1]), np.ones(len(labels), dtype=features.dtype)
+    slots, ones = prior._layers(gradient[:-1]), np.ones(len(labels), dtype=features.dtype)
     for depth in reversed(range(len(stack))):
-        slots[depth][-1] = ones @ (back * unscaled[depth]) * gain(prior)
-        back = back * (stack[depth][-1] * gain(prior))
+        slots[depth][-1] = ones @ (back * unscaled[depth]) * prior._gain
+        back = back * (stack[depth][-1] * prior._gain)
         if depth < len(prior.hidden):
             back *= unscaled[depth] > 0
         slots[depth][:-2], slots[depth][-2] = values[depth].T @ back, ones @ back
         if depth:
             back = back @ stack[depth][:-2].T
     criterion = (1 - float(factor.sum())) / POWER
-    return BatchGradient(
-        gradient, criterion, lambda: float(np.average(scores.argmax(axis=0) != labels, weights=weights))
-    )
+    return BatchGradient(gradient, criterion, lambda: float(np.average(scores.argmax(0) != labels, weights=weights)))
 
 
 def fit_teacher(
-    data: Data,
+    data: tuple[Any, Any],
     *,
     hidden: tuple[int, ...] = (16,),
     levels: int = 16,
@@ -143,54 +128,28 @@ def fit_teacher(
     whole("tried", tried)
     features, labels = labelled_rows(data)
     prior = QuantizedPrior(inputs=features.shape[1], hidden=hidden, classes=max(2, labels.max() + 1), levels=levels)
-    rows, rescaling = merge_repeats(features, labels), fit_rescaling(features)
-    networks = trained_networks(
-        prior, rows, rescaling, prices=check_prices(prices), steps=steps, restarts=restarts, rng=generator(seed)
-    )
+    rows, rng = DistinctRows(features, labels), generator(seed)
+    turns = islice(cycle(check_prices(prices)), whole("restarts", restarts))
+    networks = (train(prior, rows, price, steps, rng) for price in turns)
     certificates = (certify_network(network, (features, labels), delta=delta, tried=tried) for network in networks)
     return min(certificates, key=lambda each: (each.risk_bound, each.train_error))
 
 
 def certify_network(
-    network: QuantizedNetwork, data: Data, *, delta: float = 0.05, tried: int = 1
+    network: QuantizedNetwork, data: tuple[Any, Any], *, delta: float = 0.05, tried: int = 1
 ) -> NetworkCertificate:
     """The coded-model certificate, which holds however the network was found. `tried` is as in `fit_teacher`."""
     check_type("network", network, QuantizedNetwork, "a QuantizedNetwork, such as certificate.network")
-    features, labels = labelled_rows(data, inputs=network.prior.inputs)
-    kept, repeats = certified_rows(features, labels)
-    features, labels = features[kept], labels[kept]
-    error = network.error((features, labels))
-    nats, tried = network.bits * math.log(2), whole("tried", tried)
+    counted, described = counted_rows(*labelled_rows(data, network.prior.inputs))
+    error, nats, tried = network.error(counted), network.bits * math.log(2), whole("tried", tried)
     return NetworkCertificate(
         network=network,
         method="coded_model",
-        risk_bound=coded_model(error, nats=nats + math.log(tried), n=len(labels), delta=delta),
-        n=len(labels),
+        risk_bound=coded_model(error, nats=nats + math.log(tried), n=described["n"], delta=delta),
         train_error=error,
-        constant_error=constant_error(labels),
         nats=nats,
         tried=tried,
         delta_split={"bound": float(delta)},
         details={"bits": network.bits},
-        warnings=repeats,
+        **described,
     )
-
-
-def trained_networks(
-    prior: QuantizedPrior,
-    rows: DistinctRows,
-    rescaling: Rescaling,
-    *,
-    prices: tuple[float, ...],
-    steps: int,
-    restarts: int,
-    rng: np.random.Generator,
-) -> Iterator[QuantizedNetwork]:
-    steps, restarts = whole("steps", steps), whole("restarts", restarts)
-    scaled = DistinctRows(rescaling.apply(rows.features), rows.labels, rows.counts)
-    for price in islice(cycle(prices), restarts):
-        yield QuantizedNetwork(prior, train(prior, scaled, price=price, steps=steps, rng=rng), rescaling=rescaling)
-
-
-def mistakes(network: QuantizedNetwork, rows: DistinctRows) -> int:
-    return int(rows.counts @ (network.predict(rows.features) != rows.labels))

@@ -13,25 +13,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mitrain.catalog.pac_bayes import CERTIFIED
-from mitrain.catalog.theorem import Entry
 from mitrain.certify.certificate import BaseCertificate
 from mitrain.certify.coding import BitReader, Writer, kind_of, save_code, seal, unseal
-from mitrain.certify.teachers.prior import (
-    BLOCK,
-    Data,
-    Integers,
-    QuantizedPrior,
-    check_prior,
-    classify,
-    coded_groups,
-    feature_rows,
-    finite,
-    labelled_rows,
-)
+from mitrain.certify.teachers.prior import Integers, QuantizedPrior, check_prior, feature_rows, finite, labelled_rows
+from mitrain.checks.data import certified_rows
 from mitrain.document import Cell, Document, Mark
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
+
+FORMAT = 1
+Method = Literal["coded_model", "guess_and_check", "gibbs_draw"]
 
 
 @dataclass(frozen=True)
@@ -45,9 +36,8 @@ class Rescaling:
     def __post_init__(self) -> None:
         if any(type(number) is not int for number in (*self.exponents, *self.offsets, self.shrink)):
             raise InputError("A rescaling must hold integers only, or its code length would not cover it.")
-        if any(abs(power) > 2**12 for power in (*self.exponents, self.shrink)) or any(
-            abs(offset) >> 1023 for offset in self.offsets
-        ):
+        powers = (*self.exponents, self.shrink)
+        if any(abs(power) > 2**12 for power in powers) or any(abs(offset) >> 1023 for offset in self.offsets):
             raise InputError("A rescaling must stay within the range of floats.")
 
     def apply(self, features: Floats) -> Floats:
@@ -95,9 +85,6 @@ def _sparse_bits(numbers: Sequence[int]) -> int:
     return integer_bits(len(places) + 1) + gaps + sum(_signed_bits(number) for number in numbers if number)
 
 
-FORMAT = 1
-
-
 @dataclass(frozen=True, eq=False)
 class QuantizedNetwork:
     """A classifier whose every parameter is an integer on its prior's grid.
@@ -129,12 +116,11 @@ class QuantizedNetwork:
         """The class of each row."""
         rows = feature_rows(features, self.prior.inputs)
         rows = self.rescaling.apply(rows) if self.rescaling else rows
-        blocks = np.array_split(rows, math.ceil(len(rows) * max(self.prior.widths) / BLOCK))
-        return np.concatenate([classify(self.prior, self.parameters, block) for block in blocks])
+        return self.prior._predict(self.parameters, rows)
 
-    def error(self, data: Data) -> float:
+    def error(self, data: tuple[Any, Any]) -> float:
         """The fraction of (X, y) that is misclassified. A class that the network lacks is always a mistake."""
-        features, labels = labelled_rows(data, inputs=self.prior.inputs)
+        features, labels = labelled_rows(data, self.prior.inputs)
         return float(np.mean(self.predict(features) != labels))
 
     @property
@@ -158,7 +144,7 @@ class QuantizedNetwork:
             writer.group([common, rescaling.shrink])
             writer.group(exponent - common for exponent in rescaling.exponents)
             writer.group(rescaling.offsets)
-        for group in coded_groups(prior):
+        for group in prior._groups:
             writer.group(self.parameters[group].tolist())
         return seal("quantized network", writer)
 
@@ -199,11 +185,8 @@ def _decoded(reader: BitReader) -> QuantizedNetwork:
     if rescaled:
         common, shrink = reader.group(2)
         rescaling = Rescaling([common + extra for extra in reader.group(inputs)], reader.group(inputs), shrink)
-    parameters = [number for group in coded_groups(prior) for number in reader.group(group.stop - group.start)]
+    parameters = [number for group in prior._groups for number in reader.group(group.stop - group.start)]
     return QuantizedNetwork(prior, np.array(parameters), rescaling=rescaling)
-
-
-Method = Literal["coded_model", "guess_and_check", "gibbs_draw"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -245,10 +228,6 @@ class NetworkCertificate(BaseCertificate):
         return super().to_dict() | {"network": self.network.to_dict()}
 
     @property
-    def _theorem(self) -> Entry:
-        return CERTIFIED[self.method]
-
-    @property
     def _trivial(self) -> float:
         return self.constant_error
 
@@ -262,3 +241,10 @@ class NetworkCertificate(BaseCertificate):
             *((name.replace("_", " ").capitalize(), value) for name, value in self.details.items()),
         ]
         return self._page("this network's error", [Mark("Training error", self.train_error)], facts)
+
+
+def counted_rows(features: Floats, labels: Integers) -> tuple[tuple[Floats, Integers], dict[str, Any]]:
+    """Return the rows that a certificate counts, and those of its fields that describe them."""
+    kept, warnings = certified_rows(features, labels)
+    constant_error = 1 - float(np.bincount(labels[kept]).max()) / len(kept)
+    return (features[kept], labels[kept]), {"n": len(kept), "constant_error": constant_error, "warnings": warnings}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,69 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mitrain.arguments import whole
+from mitrain.certify.fixed_model import as_pair
+from mitrain.certify.quantization import MOST_NUMBERS
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
 
-Data = tuple[ArrayLike, ArrayLike]
-MAX_CLASSES = 10_000
-
-
-def check_type(name: str, value: object, kind: type, example: str) -> None:
-    if not isinstance(value, kind):
-        raise InputError(f"{name} is of type {type(value).__name__}, but it must be {example}.")
-
-
-def generator(seed: int) -> np.random.Generator:
-    """A child stream, since guesses must be independent of data that a user drew from default_rng(seed)."""
-    return np.random.default_rng(whole("seed", seed, least=0)).spawn(1)[0]
-
-
-def finite(name: str, values: ArrayLike) -> Floats:
-    try:
-        array = np.asarray(values).astype(np.float64, casting="same_kind" if np.iscomplexobj(values) else "unsafe")
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} is not a dense array of real numbers ({error}). Convert it to one.") from error
-    if not np.isfinite(array).all():
-        raise InputError(f"{name} holds NaN or infinite values. Replace them with finite numbers.")
-    return array
-
-
-def feature_rows(features: ArrayLike, inputs: int | None = None) -> Floats:
-    """One flat row for each example."""
-    rows = finite("X", features)
-    if rows.ndim < 2 or rows.size == 0:
-        raise InputError(f"X has shape {rows.shape}, but it must have a row of features for each example.")
-    rows = rows.reshape(len(rows), -1)
-    if inputs is not None and rows.shape[1] != inputs:
-        raise InputError(f"X has {rows.shape[1]} features, but the network has {inputs} inputs. They must agree.")
-    return rows
-
-
-def labelled_rows(
-    data: Data, *, inputs: int | None = None, classes: int = MAX_CLASSES
-) -> tuple[Floats, NDArray[np.int64]]:
-    """Return validated (X, y). Class names are refused: their list would be information that no bound pays for."""
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise InputError(f"data is a {type(data).__name__}, but it must be a pair. Pass (X, y).")
-    features, labels = feature_rows(data[0], inputs), np.asarray(data[1])
-    if labels.shape != (len(features),):
-        raise InputError(f"y has shape {labels.shape} and X has {len(features)} rows. Give one label for each row.")
-    strays = labels[~np.isin(labels, np.arange(classes))] if labels.dtype.kind in "biuf" else labels
-    if len(strays):
-        raise InputError(
-            f"y holds {strays[:1].tolist()[0]!r} (dtype {labels.dtype}), but labels must be integers from 0 to "
-            f"{classes - 1:,}. Number the classes in a way that is fixed before the data are seen."
-        )
-    return features, labels.astype(np.int64)
-
-
-def constant_error(labels: NDArray[np.int64]) -> float:
-    return 1 - float(np.bincount(labels).max()) / len(labels)
-
-
 Integers = NDArray[np.int64]
+MAX_CLASSES = 10_000
 MAX_LEVELS = 256
-MAX_SIZE = 10_000_000
 # The most activations held at once.
 BLOCK = 2**18
 # Outputs this close, relative to the row's size, are equal. Saved networks depend on it.
@@ -105,11 +51,8 @@ class QuantizedPrior:
         object.__setattr__(self, "inputs", whole("inputs", self.inputs))
         object.__setattr__(self, "classes", whole("classes", self.classes, least=2))
         object.__setattr__(self, "levels", whole("levels", self.levels, least=3, most=MAX_LEVELS))
-        if self.size > MAX_SIZE:
-            raise InputError(
-                f"This shape has {self.size:,} parameters, and the limit is {MAX_SIZE:,}. Use fewer features, "
-                "classes or neurons."
-            )
+        if self.size > MOST_NUMBERS:
+            raise InputError(f"This shape has {self.size:,} parameters, and the limit is {MOST_NUMBERS:,}. Narrow it.")
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -151,60 +94,102 @@ class QuantizedPrior:
             )
         return teacher.size - teacher.neurons + self.neurons
 
+    @property
+    def _gain(self) -> float:
+        """The factor that keeps activations near a bias's size. Ignoring widths lets a student copy a teacher."""
+        return 1 / (self.levels // 2) ** 2
+
+    @property
+    def _groups(self) -> list[slice]:
+        """For each layer, its weights and biases, then its scales. Saved codes depend on this."""
+        sizes = [size for fan_in, width in pairwise(self.widths) for size in ((fan_in + 1) * width, width)]
+        return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+    def _draw(self, count: int, rng: np.random.Generator) -> NDArray[np.int8]:
+        return rng.integers(self.grid[0], self.grid[-1], size=(count, self.size), dtype=np.int8, endpoint=True)
+
+    def _layers(self, parameters: NDArray[Any]) -> list[NDArray[Any]]:
+        """Views of shape (..., fan_in + 2, width): a row for each input, then the biases, then the scales."""
+        views, start = [], 0
+        for fan_in, width in pairwise(self.widths):
+            stop = start + (fan_in + 2) * width
+            views.append(parameters[..., start:stop].reshape(*parameters.shape[:-1], fan_in + 2, width))
+            start = stop
+        return views
+
+    def _classify(self, parameters: NDArray[Any], features: Floats) -> Integers:
+        """The class of each row under parameters of shape (..., size). Ties go to the lower class.
+
+        Integer weights often cancel exactly over whole regions. Rounding, whose sign varies with the batch and the
+        machine, must not decide there, or the network that predicts would not be the one that was certified.
+        """
+        values = features
+        for depth, layer in enumerate(self._layers(parameters.astype(np.float64))):
+            values = values @ layer[..., :-2, :]
+            values += layer[..., -2:-1, :]
+            if depth < len(self.hidden):
+                np.maximum(values, 0, out=values)
+            values *= layer[..., -1:, :] * self._gain
+        tie = TIE * (1 + np.abs(features).max(axis=1, keepdims=True))
+        if self.classes == 2:
+            return np.asarray((values > tie)[..., 0], dtype=np.int64)
+        return np.asarray((values >= values.max(axis=-1, keepdims=True) - tie).argmax(axis=-1), dtype=np.int64)
+
+    def _predict(self, parameters: Integers, features: Floats) -> Integers:
+        blocks = np.array_split(features, math.ceil(len(features) * max(self.widths) / BLOCK))
+        return np.concatenate([self._classify(parameters, block) for block in blocks])
+
+    def _mistakes(self, parameters: NDArray[Any], features: Floats, labels: Integers) -> Integers:
+        """The mistakes of each row of `parameters`."""
+        step = max(1, BLOCK // (len(labels) * max(self.widths[1:])))
+        blocks = (parameters[start : start + step] for start in range(0, len(parameters), step))
+        return np.concatenate([np.count_nonzero(self._classify(block, features) != labels, axis=1) for block in blocks])
+
 
 def check_prior(prior: QuantizedPrior) -> None:
     check_type("prior", prior, QuantizedPrior, "a QuantizedPrior, such as QuantizedPrior(inputs=2, hidden=(8,))")
 
 
-def draw_parameters(prior: QuantizedPrior, count: int, rng: np.random.Generator) -> NDArray[np.int8]:
-    """Independent draws, one a row."""
-    return rng.integers(prior.grid[0], prior.grid[-1], size=(count, prior.size), dtype=np.int8, endpoint=True)
+def check_type(name: str, value: object, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} is of type {type(value).__name__}, but it must be {example}.")
 
 
-def layers(prior: QuantizedPrior, parameters: NDArray[Any]) -> list[NDArray[Any]]:
-    """Views of shape (..., fan_in + 2, width): a row for each input, then the biases, then the scales."""
-    views, start = [], 0
-    for fan_in, width in pairwise(prior.widths):
-        stop = start + (fan_in + 2) * width
-        views.append(parameters[..., start:stop].reshape(*parameters.shape[:-1], fan_in + 2, width))
-        start = stop
-    return views
+def finite(name: str, values: ArrayLike) -> Floats:
+    try:
+        array = np.asarray(values).astype(np.float64, casting="same_kind" if np.iscomplexobj(values) else "unsafe")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not a dense array of real numbers ({error}). Convert it to one.") from error
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds NaN or infinite values. Replace them with finite numbers.")
+    return array
 
 
-def coded_groups(prior: QuantizedPrior) -> list[slice]:
-    """For each layer, its weights and biases, then its scales. Saved codes depend on this."""
-    sizes = [size for fan_in, width in pairwise(prior.widths) for size in ((fan_in + 1) * width, width)]
-    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+def feature_rows(features: ArrayLike, inputs: int | None = None) -> Floats:
+    """One flat row for each example."""
+    rows = finite("X", features)
+    if rows.ndim < 2 or rows.size == 0:
+        raise InputError(f"X has shape {rows.shape}, but it must have a row of features for each example.")
+    rows = rows.reshape(len(rows), -1)
+    if inputs is not None and rows.shape[1] != inputs:
+        raise InputError(f"X has {rows.shape[1]} features, but the network has {inputs} inputs. They must agree.")
+    return rows
 
 
-def gain(prior: QuantizedPrior) -> float:
-    """Return the factor that keeps activations near a bias's size. Ignoring widths lets a student copy a teacher."""
-    return 1 / (prior.levels // 2) ** 2
+def labelled_rows(data: Any, inputs: int | None = None, classes: int = MAX_CLASSES) -> tuple[Floats, Integers]:
+    """Return validated (X, y). Class names are refused: their list would be information that no bound pays for."""
+    features, labels = feature_rows(as_pair(data)[0], inputs), np.asarray(data[1])
+    if labels.shape != (len(features),):
+        raise InputError(f"y has shape {labels.shape} and X has {len(features)} rows. Give one label for each row.")
+    strays = labels[~np.isin(labels, np.arange(classes))] if labels.dtype.kind in "biuf" else labels
+    if len(strays):
+        raise InputError(
+            f"y holds {strays[:1].tolist()[0]!r} (dtype {labels.dtype}), but labels must be integers from 0 to "
+            f"{classes - 1:,}. Number the classes in a way that is fixed before the data are seen."
+        )
+    return features, labels.astype(np.int64)
 
 
-def classify(prior: QuantizedPrior, parameters: NDArray[Any], features: NDArray[np.float64]) -> Integers:
-    """The class of each row under parameters of shape (..., size). Ties go to the lower class.
-
-    Integer weights often cancel exactly over whole regions. Rounding, whose sign varies with the batch and the
-    machine, must not decide there, or the network that predicts would not be the one that was certified.
-    """
-    values = features
-    for depth, layer in enumerate(layers(prior, parameters.astype(np.float64))):
-        values = values @ layer[..., :-2, :]
-        values += layer[..., -2:-1, :]
-        if depth < len(prior.hidden):
-            np.maximum(values, 0, out=values)
-        values *= layer[..., -1:, :] * gain(prior)
-    tie = TIE * (1 + np.abs(features).max(axis=1, keepdims=True))
-    if prior.classes == 2:
-        return np.asarray((values > tie)[..., 0], dtype=np.int64)
-    return np.asarray((values >= values.max(axis=-1, keepdims=True) - tie).argmax(axis=-1), dtype=np.int64)
-
-
-def count_errors(
-    prior: QuantizedPrior, parameters: NDArray[Any], features: NDArray[np.float64], labels: Integers
-) -> Integers:
-    """The mistakes of each row of `parameters`."""
-    step = max(1, BLOCK // (len(labels) * max(prior.widths[1:])))
-    blocks = (parameters[start : start + step] for start in range(0, len(parameters), step))
-    return np.concatenate([np.count_nonzero(classify(prior, block, features) != labels, axis=1) for block in blocks])
+def generator(seed: int) -> np.random.Generator:
+    """A child stream, since guesses must be independent of data that a user drew from default_rng(seed)."""
+    return np.random.default_rng(whole("seed", seed, least=0)).spawn(1)[0]

@@ -2,37 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mitrain.arguments import failure_probability, positive, whole
 from mitrain.bounds.teachers import gibbs_draw_bound, guess_and_check_bound, safe_log_z
-from mitrain.certify.teachers.network import NetworkCertificate, QuantizedNetwork
-from mitrain.certify.teachers.prior import (
-    BLOCK,
-    Data,
-    Integers,
-    QuantizedPrior,
-    check_prior,
-    constant_error,
-    count_errors,
-    draw_parameters,
-    generator,
-    labelled_rows,
-)
-from mitrain.checks.data import certified_rows
+from mitrain.certify.teachers.network import NetworkCertificate, QuantizedNetwork, counted_rows
+from mitrain.certify.teachers.prior import BLOCK, Integers, QuantizedPrior, check_prior, generator, labelled_rows
 from mitrain.document import Document, rounded_up
 from mitrain.errors import InputError
-from mitrain.estimate import Floats, finite_or_none
+from mitrain.estimate import finite_or_none
 from mitrain.estimators.intervals import binomial_limits
 from mitrain.notices import Notice
 from mitrain.render.result import Result
 
+# For β = ∞, β rises until one mistake costs this many nats. Chains that still make mistakes are then dropped.
+LAST_NATS = 6
+
 
 def guess_and_check(
     prior: QuantizedPrior,
-    data: Data,
+    data: tuple[Any, Any],
     *,
     delta: float = 0.05,
     tried: int = 1,
@@ -46,12 +38,13 @@ def guess_and_check(
     confidence limit on the interpolation probability, which takes half of δ. To keep the best of k calls that were
     listed in advance, or the first of them that succeeds, pass `tried=k` to each.
     """
-    return _certified_draw(prior, data, math.inf, math.inf, delta, tried, successes, max_guesses, seed)
+    draw = partial(gibbs_draw, prior, data, beta=math.inf)
+    return draw(delta=delta, tried=tried, successes=successes, max_guesses=max_guesses, seed=seed)
 
 
 def gibbs_draw(
     prior: QuantizedPrior,
-    data: Data,
+    data: tuple[Any, Any],
     *,
     beta: float,
     rate: float | None = None,
@@ -64,33 +57,17 @@ def gibbs_draw(
     """One exact draw with probability ∝ exp(−β · training error), and its certificate.
 
     A guess is accepted with probability exp(−β · training error), so the acceptance rate is Z. `rate` is Catoni's λ,
-    by default β; fix both before seeing the data. The other arguments are those of `guess_and_check`.
+    by default β; fix both before seeing the data. The other arguments are as in `guess_and_check`, which is β = ∞.
     """
-    rate = beta if rate is None else rate
-    positive(beta=beta, rate=rate)
-    return _certified_draw(prior, data, float(beta), float(rate), delta, tried, successes, max_guesses, seed)
-
-
-def _certified_draw(
-    prior: QuantizedPrior,
-    data: Data,
-    beta: float,
-    rate: float,
-    delta: float,
-    tried: int,
-    successes: int,
-    limit: int,
-    seed: int,
-) -> NetworkCertificate:
+    beta, rate = float(beta), float(beta if rate is None else rate)
+    if beta != math.inf:
+        positive(beta=beta, rate=rate)
     check_prior(prior)
     failure_probability(delta=delta)
-    tried, successes, limit = whole("tried", tried), whole("successes", successes), whole("max_guesses", limit)
-    features, labels = labelled_rows(data, inputs=prior.inputs, classes=prior.classes)
-    kept, repeats = certified_rows(features, labels)
-    features, labels = features[kept], labels[kept]
-    parameters, accepted, guesses = _rejection_sample(prior, features, labels, beta, successes, limit, generator(seed))
-    network, n, share = QuantizedNetwork(prior, parameters), len(labels), float(delta) / (2 * tried)
-    error = network.error((features, labels))
+    tried, successes, limit = whole("tried", tried), whole("successes", successes), whole("max_guesses", max_guesses)
+    counted, described = counted_rows(*labelled_rows(data, prior.inputs, prior.classes))
+    network, accepted, guesses = _rejection_sample(prior, counted, beta, successes, limit, generator(seed))
+    error, n, share = network.error(counted), described["n"], float(delta) / (2 * tried)
     # Clopper and Pearson's limit is exact under this stopping rule too: a run that stops sooner ranks as more extreme.
     log_z = math.log(binomial_limits(accepted, guesses - accepted, share)[0])
     details: dict[str, float] = {"guesses": guesses, "accepted": accepted}
@@ -103,42 +80,34 @@ def _certified_draw(
         network=network,
         method="guess_and_check" if beta == math.inf else "gibbs_draw",
         risk_bound=bound,
-        n=n,
         train_error=error,
-        constant_error=constant_error(labels),
         nats=-log_z,
         tried=tried,
         delta_split=dict.fromkeys(("bound", "acceptance rate"), float(delta) / 2),
         details=details,
-        warnings=repeats,
+        **described,
     )
 
 
 def _rejection_sample(
-    prior: QuantizedPrior,
-    features: Floats,
-    labels: Integers,
-    beta: float,
-    successes: int,
-    limit: int,
-    rng: np.random.Generator,
-) -> tuple[Integers, int, int]:
-    """The first accepted parameters, the number accepted, and the guesses that this took."""
-    n = len(labels)
+    prior: QuantizedPrior, data: tuple[Any, Any], beta: float, successes: int, limit: int, rng: np.random.Generator
+) -> tuple[QuantizedNetwork, int, int]:
+    """The first accepted network, the number accepted, and the guesses that this took."""
+    n = len(data[1])
     # Most guesses fail within a few rows, unless the rows are sorted by class.
     order = rng.permutation(n)
-    features, labels = features[order], labels[order]
+    features, labels = data[0][order], data[1][order]
     found: list[Integers] = []
     guesses = 0
     while len(found) < successes and guesses < limit:
         batch = min(max(256, guesses), max(1, BLOCK // prior.size), limit - guesses)
-        candidates = draw_parameters(prior, batch, rng)
+        candidates = prior._draw(batch, rng)
         # Accept if an Exp(1) draw exceeds β·Lh, which has probability exp(−β·Lh). Drawing first allows early rejection.
         allowance = rng.exponential(size=batch) * (n / beta)
         alive, start = np.arange(batch), 0
         while start < n and len(alive):
             rows = slice(start, 2 * start + 4)
-            allowance[alive] -= count_errors(prior, candidates[alive], features[rows], labels[rows])
+            allowance[alive] -= prior._mistakes(candidates[alive], features[rows], labels[rows])
             alive, start = alive[allowance[alive] >= 0], rows.stop
         alive = alive[: successes - len(found)]
         found.extend(candidates[alive].astype(np.int64))
@@ -150,11 +119,7 @@ def _rejection_sample(
             f"{remedy}, and pass the number of settings that you might try as tried. anneal estimates the "
             "acceptance rate, and fit_teacher trains a network instead."
         )
-    return found[0], len(found), guesses
-
-
-# For β = ∞, β rises until one mistake costs this many nats. Chains that still make mistakes are then dropped.
-LAST_NATS = 6
+    return QuantizedNetwork(prior, found[0]), len(found), guesses
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -195,7 +160,7 @@ class Annealing(Result):
 
 def anneal(
     prior: QuantizedPrior,
-    data: Data,
+    data: tuple[Any, Any],
     *,
     beta: float = math.inf,
     delta: float = 0.05,
@@ -213,13 +178,13 @@ def anneal(
     check_prior(prior)
     failure_probability(delta=delta)
     chains, steps, rng = whole("chains", chains), whole("steps", steps), generator(seed)
-    features, labels = labelled_rows(data, inputs=prior.inputs, classes=prior.classes)
+    features, labels = labelled_rows(data, prior.inputs, prior.classes)
     n, grid, everyone = len(labels), prior.grid, np.arange(chains)
     schedule = np.expm1(np.linspace(0, math.log1p(min(beta, LAST_NATS * n)), steps + 1))
     schedule[-1] = beta
 
-    parameters = draw_parameters(prior, chains, rng)
-    errors = count_errors(prior, parameters, features, labels)
+    parameters = prior._draw(chains, rng)
+    errors = prior._mistakes(parameters, features, labels)
     log_z, log_weights = 0.0, np.zeros(chains)
     for step in range(1, steps + 1):
         log_weights[errors > 0] -= (schedule[step] - schedule[step - 1]) / n * errors[errors > 0]
@@ -234,7 +199,7 @@ def anneal(
         proposals, places = parameters.copy(), rng.integers(prior.size, size=chains)
         shifts = rng.integers(1, prior.levels, size=chains)
         proposals[everyone, places] = grid[(parameters[everyone, places] - grid[0] + shifts) % prior.levels]
-        proposed = count_errors(prior, proposals, features, labels)
+        proposed = prior._mistakes(proposals, features, labels)
         moves = proposed - errors <= rng.exponential(size=chains) * (n / schedule[step])
         parameters[moves], errors[moves] = proposals[moves], proposed[moves]
 

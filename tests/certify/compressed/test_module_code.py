@@ -77,10 +77,20 @@ def test_changes_have_the_stated_rank_and_dimension(rank, subspace, seed):
     rng = np.random.default_rng(seed)
     start = [torch.tensor(rng.normal(size=shape)) for shape in ((12, 2, 5), (12,))]
     layout = Parameterization(start, rank=rank, subspace=subspace, seed=seed)
-    assert all(map(torch.equal, layout.weights(torch.zeros(layout.changes + 4)), start))
+    assert all(map(torch.equal, layout.weights(torch.zeros(layout.changes + 4))[0], start))
     codes = np.hstack([rng.integers(-9, 9, size=(20, layout.changes)), np.zeros((20, 4))])
-    changes = torch.stack([layout.weights(torch.tensor(code))[0] - start[0] for code in codes])
+    changes = torch.stack([layout.weights(torch.tensor(code))[0][0] - start[0] for code in codes])
     if rank:
         assert torch.linalg.matrix_rank(changes.flatten(2), rtol=1e-9).max() <= rank
     elif subspace:
         assert 0 < torch.linalg.matrix_rank(changes.flatten(1), rtol=1e-9) <= subspace
+
+
+@pytest.mark.parametrize(("rank", "subspace"), [(0, 0), (2, 0), (0, 5), (2, 5)])
+def test_the_gradient_by_the_numbers_is_that_of_autograd(rank, subspace):
+    rng = np.random.default_rng(0)
+    start, slopes = ([torch.tensor(rng.normal(size=shape)) for shape in ((12, 2, 5), (12,), ())] for _ in range(2))
+    layout = Parameterization(start, rank=rank, subspace=subspace, seed=0)
+    numbers = torch.tensor(rng.normal(size=layout.changes + 6), requires_grad=True)
+    weights, backward = layout.weights(numbers)
+    torch.testing.assert_close(backward(slopes), torch.autograd.grad(weights, numbers, slopes)[0])

@@ -12,7 +12,6 @@ from sklearn.datasets import load_breast_cancer
 from mitrain.certify.teachers import QuantizedNetwork, QuantizedPrior, certify_network, fit_teacher, load_network
 from mitrain.certify.teachers.fitting import POWER, loss_and_gradient
 from mitrain.certify.teachers.network import Rescaling
-from mitrain.certify.teachers.prior import gain, layers
 from mitrain.errors import InputError
 
 FIXTURE = Path(__file__).with_name("network_format_1.json")
@@ -105,9 +104,9 @@ def test_gradient_matches_finite_differences(hidden, classes):
 
     def loss(state):
         values = x
-        for depth, layer in enumerate(layers(prior, state[:-1])):
+        for depth, layer in enumerate(prior._layers(state[:-1])):
             values = (values @ layer[:-2] + layer[-2]).clip(0 if depth < len(hidden) else -np.inf)
-            values = values * layer[-1] * gain(prior)
+            values = values * layer[-1] * prior._gain
         odds = np.exp(math.exp(state[-1]) * (np.column_stack([0 * values, values]) if classes == 2 else values))
         return np.average((1 - (odds[range(9), y] / odds.sum(axis=1)) ** POWER) / POWER, weights=weights)
 
