@@ -8,15 +8,15 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
-from matplotlib.transforms import Bbox
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from rich.cells import cell_len
 
 from mitrain.document import Chart, Curves, Histogram, Mark, Marks, as_interval, number_text, printable, short_text
@@ -50,16 +50,14 @@ def draw(chart: Chart, ax: Axes) -> None:
     ax.spines[["left", "bottom"]].set_color(GREY)
     ax.tick_params(which="both", color=GREY, labelsize=size)
     ax.set_axisbelow(True)
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.label.set_fontsize(size)
+    setp([ax.xaxis.label, ax.yaxis.label], fontsize=size)
     with matplotlib.rc_context({"font.size": size}):
-        match chart:
-            case Marks():
-                _draw_marks(chart, ax, narrow, size)
-            case Curves():
-                _draw_curves(chart, ax, narrow)
-            case Histogram():
-                _draw_histogram(chart, ax, narrow)
+        if isinstance(chart, Marks):
+            _draw_marks(chart, ax, narrow, size)
+        elif isinstance(chart, Curves):
+            _draw_curves(chart, ax, narrow)
+        else:
+            _draw_histogram(chart, ax, narrow)
 
 
 def svg(chart: Chart, width: float) -> str:
@@ -82,22 +80,14 @@ def _label(text: str, width: int) -> str:
     return wrapper.fill(printable(text)).replace("$", r"\$")
 
 
-def _ticks(axis: Axis, *, log: bool, most: int) -> None:
+def _ticks(axis: Axis, *, most: int, whole: bool = False) -> None:
     low, high = sorted(axis.get_view_interval())
-    if log and high > 3 * low:
+    if axis.get_scale() == "log" and high > 3 * low:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < low * 10 ** (most / 3) else (1,), numticks=most + 2))
     else:
-        axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 5, 10], integer=whole))
     axis.set_minor_formatter(NullFormatter())
-    axis.set_major_formatter(FuncFormatter(lambda tick, _: _tick_text(tick)))
-
-
-def _tick_text(tick: float) -> str:
-    if tick == 0 or 1e-4 <= abs(tick) < 1e6:
-        return f"{tick + 0.0:,.6g}".replace("-", "−")
-    mantissa, exponent = f"{tick:.4e}".split("e")
-    power = "10" + str(int(exponent)).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
-    return power if float(mantissa) == 1 else f"{float(mantissa):g}×{power}"
+    axis.set_major_formatter(lambda tick, _: f"{tick + 0.0:,.6g}".replace("-", "−"))
 
 
 def _rows(chart: Marks) -> list[Mark | str]:
@@ -163,20 +153,18 @@ def _draw_marks(chart: Marks, ax: Axes, narrow: bool, size: float) -> None:
         written.set(va="center_baseline", color=colour, fontsize="small" if narrow else "medium")
     ax.set_yticks(list(marks), [_label(mark.label, 19 if two_lines else 44) for mark, _ in marks.values()])
     ax.tick_params(axis="y", length=0, pad=6, labelsize=size * (0.85 if narrow else 1))
-
-    def labels_box(renderer: RendererBase) -> Bbox:
-        return ax.yaxis.get_tightbbox(renderer) or ax.bbox
-
+    # Headings start where the labels do.
+    coordinates: Any = (lambda renderer: ax.yaxis.get_tightbbox(renderer) or ax.bbox, "data")
     for (y, row), height in zip(placed.items(), heights, strict=True):
         if isinstance(row, str):
             is_group = any(row == mark.group for mark in chart.marks)
             foot = (0, y + height / 2 + (-0.1 if is_group else 0.22))
-            heading = ax.annotate(_label(row, 40 if narrow else 70), foot, xycoords=(labels_box, "data"), va="bottom")
+            heading = ax.annotate(_label(row, 40 if narrow else 70), foot, xycoords=coordinates, va="bottom")
             heading.set(fontweight="bold" if is_group else "normal", annotation_clip=False, in_layout=False)
             heading.set_bbox(None if is_group else {"color": "white", "pad": 0})
     ax.spines["left"].set_visible(False)
     ax.set_xlabel(_label(chart.axis, 34 if narrow else 70))
-    _ticks(ax.xaxis, log=chart.log, most=4 if narrow else 7)
+    _ticks(ax.xaxis, most=4 if narrow else 7)
 
 
 def _draw_curves(chart: Curves, ax: Axes, narrow: bool) -> None:
@@ -209,50 +197,44 @@ def _draw_curves(chart: Curves, ax: Axes, narrow: bool) -> None:
     if chart.log_x and not names and 0 < ax.dataLim.x0 < math.inf:
         ax.set_xscale("log")
     drawn = np.concatenate([[], *(np.asarray(line.get_ydata(), dtype=float) for line in lines)])
-    log_y = chart.log_y and bool(np.isfinite(drawn).any())
-    if log_y:
+    if chart.log_y and np.isfinite(drawn).any():
         ax.set_yscale("log")
         ax.set_ylim(bottom=max(ax.get_ylim()[0], np.nanmin(drawn) / 3))
     elif ax.dataLim.y0 >= 0:
         ax.set_ylim(bottom=0)
-    _ticks(ax.yaxis, log=log_y, most=7)
     ax.set(xlabel=_label(chart.x_axis, 40 if narrow else 70), ylabel=_label(chart.y_axis, 34))
-    _curve_ticks(chart, ax, names, most=4 if narrow else 8)
+    _ticks(ax.yaxis, most=7)
+    if names:
+        _name_ticks(ax, names, 36 if narrow else 72)
+    else:
+        whole = all(float(x).is_integer() for curve in chart.curves for x in curve.x)
+        _ticks(ax.xaxis, most=4 if narrow else 8, whole=whole)
     ax.grid(axis="y", color=GRID, linewidth=0.7)
     place = {"bbox_to_anchor": (0, 1.02) if narrow else (1.02, 1), "labelspacing": 0.3 if narrow else 0.7}
     labels = [str(line.get_label()) for line in lines]
     ax.legend(lines, labels, loc="lower left" if narrow else "upper left", frameon=False, borderaxespad=0, **place)
 
 
-def _curve_ticks(chart: Curves, ax: Axes, names: Sequence[str], *, most: int) -> None:
-    _ticks(ax.xaxis, log=ax.get_xscale() == "log", most=most)
-    places = {x for curve in chart.curves for x in curve.x if not isinstance(x, str)}
-    labels = [_label(name, max(most * 9 // len(names), 6)) for name in names]
+def _name_ticks(ax: Axes, names: Sequence[str], letters: int) -> None:
+    labels = [_label(name, max(letters // len(names), 6)) for name in names]
     if any(label.count("\n") > 3 for label in labels):
         labels = [str(place + 1) for place in range(len(names))]
         ax.set_xlabel(ax.get_xlabel() + "\n(numbered in the order given)")
-    if names:
-        ax.set_xticks(range(len(names)), labels)
-    elif ax.get_xscale() != "log" and len(places) > 1 and all(float(x).is_integer() for x in places):
-        ax.xaxis.set_major_locator(MaxNLocator(most, steps=[1, 2, 5, 10], integer=True))
+    ax.set_xticks(range(len(names)), labels)
 
 
 def _draw_histogram(chart: Histogram, ax: Axes, narrow: bool) -> None:
     values = np.asarray(chart.values, dtype=float)
     values = values[np.isfinite(values)]
-    varied = values.size > 0 and np.ptp(values) > 1e-9 * np.abs(values).max()
     centre = float(values.mean()) if values.size else 0.0
-    width = abs(centre) or 0.1
-    limits = (values.min(), values.max()) if varied else (centre - width, centre + width)
+    varied = not np.allclose(values, centre, rtol=1e-9, atol=0)
+    limits = None if varied else (centre - (abs(centre) or 0.1), centre + (abs(centre) or 0.1))
     bins = int(np.clip(1.5 * math.sqrt(values.size), 9, 25 if narrow else 41))
     counts, _, _ = ax.hist(values, bins=bins, range=limits, color=COLOURS[0], edgecolor="white", lw=0.5)
     # The few examples in the tail are the interesting ones, and a tall first bar would hide them.
-    log = bool(np.max(counts) > 50 and np.max(counts) > 0.3 * values.size and varied)
-    if log:
+    if log := bool(varied and np.max(counts) > max(50, 0.3 * values.size)):
         ax.set(yscale="log", ylim=(0.7, None))
-    _ticks(ax.yaxis, log=log, most=5)
-    if not log:
-        ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
-    _ticks(ax.xaxis, log=False, most=4 if narrow else 7)
+    _ticks(ax.yaxis, most=5, whole=True)
+    _ticks(ax.xaxis, most=4 if narrow else 7)
     ax.grid(axis="y", color=GRID, linewidth=0.7)
     ax.set(xlabel=_label(chart.axis, 40 if narrow else 80), ylabel="Examples (log scale)" if log else "Examples")

@@ -17,6 +17,9 @@ from mitrain.render import drawing
 from mitrain.render.legend import Legend
 from mitrain.version import __version__
 
+# A short interval, or else a word.
+_UNBROKEN = re.compile(r"\(\S{1,8} to \S{1,8}\)\S*|\S+")
+
 
 def whole_page(document: Document) -> str:
     versions = {"mitrain": __version__, "Python": platform.python_version()}
@@ -54,7 +57,7 @@ def templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"parts": cell_parts, "text": cell_text, "subscripted": _subscripted}
-    environment.filters |= {"image": _image, "described": _described}
+    environment.filters |= {"image": _image, "described": _described, "unbroken": _UNBROKEN.findall}
     environment.tests |= {"numeric": is_numeric, "table": lambda part: isinstance(part, Table)}
     return environment
 
@@ -76,9 +79,9 @@ def _described(chart: Chart) -> str:
     return f"A histogram of {len(chart.values):,} values: {chart.axis}."
 
 
-def _image(chart: Chart, *, narrow: bool = False) -> str:
+def _image(chart: Chart, size: str) -> str:
     """An image element keeps a figure's text inert, and its ids apart from those of other figures."""
-    picture = drawing.svg(chart, drawing.NARROW if narrow else drawing.WIDE)
+    picture = drawing.svg(chart, drawing.NARROW if size == "narrow" else drawing.WIDE)
     return "data:image/svg+xml;base64," + base64.b64encode(picture.encode()).decode()
 
 

@@ -53,7 +53,7 @@ def short_name(learner: str) -> str:
     if len(learner) <= _LONGEST_NAME:
         return learner
     name, bracket, _ = learner[:_LONGEST_NAME].partition("(")
-    return f"{name}(…)" if bracket else f"{name}…"
+    return f"{name}(…)" if bracket else f"{name.rsplit(' ', 1)[0]}…"
 
 
 def short_names(names: Collection[str]) -> dict[str, str]:

@@ -40,11 +40,11 @@ def test_an_audit_page_opens_with_the_summary_and_holds_everything(table_report,
     page.keyboard.press("Enter")
     assert page.locator("details[open] h2").all_inner_texts() == ["Every bound"]
     assert page.evaluate("document.documentElement.scrollWidth") == 360
-    narrow = page.evaluate("document.images[0].naturalWidth")
+    narrow = page.locator("img:visible").first.evaluate("image => image.naturalWidth")
 
-    page.set_viewport_size(A4)
     page.emulate_media(media="print")
-    page.wait_for_function("narrow => document.images[0].naturalWidth > narrow", arg=narrow)
+    assert page.locator("img:visible").first.evaluate("image => image.naturalWidth") > narrow
+    page.set_viewport_size(A4)
     printed = page.inner_text("body")
     for title in ("Over the checkpoints", "Where tightness is lost", "Information by example", "n_masks"):
         assert title in printed
