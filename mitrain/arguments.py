@@ -66,6 +66,4 @@ def _check(holds: Callable[[float], bool], rule: str, /, **values: float) -> Non
 nonnegative = partial(_check, lambda x: x >= 0, "it must be at least 0")
 positive = partial(_check, lambda x: 0 < x < math.inf, "it must be finite and above 0")
 unit_interval = partial(_check, lambda x: 0 <= x <= 1, "it must lie in [0, 1]. Rescale a loss with another range first")
-failure_probability = partial(
-    _check, lambda x: 0 < x < 1, "a failure probability lies strictly between 0 and 1, such as 0.05"
-)
+failure_probability = partial(_check, lambda x: 0 < x < 1, "a failure probability lies strictly between 0 and 1")

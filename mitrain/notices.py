@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 import tomllib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -82,9 +84,10 @@ class Interface:
         values = {name: self._field(value) for name, value in fields.items()}
         if "argument" in values:
             values["argument"] = _Argument(values["argument"], self.flags)
-        arguments = _Namespace(lambda name: _Argument(name, self.flags))
-        phrases = _Namespace(lambda phrase: self.fill(phrase, fields))
-        return templates()[section][code].format(arg=arguments, say=phrases, **values).strip()
+        template = templates()[section][code]
+        arguments = {name: _Argument(name, self.flags) for name in re.findall(r"{arg\.(\w+)", template)}
+        phrases = {name: self.fill(name, fields) for name in re.findall(r"{say\.(\w+)", template)}
+        return template.format(arg=SimpleNamespace(**arguments), say=SimpleNamespace(**phrases), **values).strip()
 
     def _field(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -109,14 +112,6 @@ class _Argument:
         if flag not in self.flags:
             return f"{self.name}={value}" if value else self.name
         return f"--no-{flag}" if value == "False" else f"--{flag} {value}".replace("'", "").rstrip(" .")
-
-
-class _Namespace:
-    def __init__(self, lookup: Callable[[str], object]) -> None:
-        self._lookup = lookup
-
-    def __getattr__(self, name: str) -> object:
-        return self._lookup(name)
 
 
 def grouped(pairs: Iterable[tuple[str, Notice]]) -> dict[Notice, list[str]]:

@@ -90,7 +90,7 @@ class Report(ReportData, Detailed):
         `train`, `test` and `gap` are those of the verdict, and `bound` is the headline. Information and bounds go by
         their keys, and each design's own n and risks by names such as `resample.gap`.
         """
-        flat = {}
+        flat: dict[str, float] = {}
         for name, found in self._metrics().items():
             ends = [found] if isinstance(found, float) else as_interval(found)
             flat |= dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=False))
@@ -159,25 +159,20 @@ class Report(ReportData, Detailed):
     def _lines(self) -> Iterator[tuple[Any, ...]]:
         for report in self.checkpoints or (self,):
             at = [report.runs.step if unit == checkpoint_unit(self) else None for unit in ("step", "epoch")]
-            for quantity, name, design, *rest in report._numbers():
-                title = report.bounds[name].title if quantity == "bound" else None
-                yield quantity, name, design, *rest, title, design and self.runs.n_of(design), *at
+            for quantity, name, design, on, found in report._numbers():
+                status, title = getattr(found, "status", getattr(found, "kind", None)), getattr(found, "title", None)
+                ends = (math.nan,) * 3 if status == "unavailable" else as_interval(found)
+                yield quantity, name, design, on, *ends, status, title, design and self.runs.n_of(design), *at
 
     def _numbers(self) -> Iterator[tuple[Any, ...]]:
         for design, risks in self.designs.items():
             for name, on in (("train", None), ("test", "expected_risk"), ("gap", "expected_gap")):
-                found = getattr(risks, name)
-                yield "measured", name, design, on, *as_interval(found), found.kind
-        for name, found in self._scores().items():
-            yield "score", name, self.gap_design, None, *as_interval(found), found.kind
-        for name, found in self.information.items():
-            yield "information", name, self.quantities[name].design, None, *as_interval(found), found.kind
-        for name, bound in self.bounds.items():
-            ends = (math.nan,) * 3 if bound.status == "unavailable" else as_interval(bound)
-            yield "bound", name, bound.design, bound.on, *ends, bound.status
+                yield "measured", name, design, on, getattr(risks, name)
+        yield from (("score", name, self.gap_design, None, x) for name, x in self._scores().items())
+        yield from (("information", key, self.quantities[key].design, None, x) for key, x in self.information.items())
+        yield from (("bound", name, bound.design, bound.on, bound) for name, bound in self.bounds.items())
         for title, section in self.sections.items():
-            for name, found in section.metrics.items():
-                yield title, name, None, None, *as_interval(found), getattr(found, "kind", None)
+            yield from ((title, name, None, None, x) for name, x in section.metrics.items())
 
     def _setup(self) -> dict[str, Any]:
         runs, setup, loss = self.runs, self.runs.setup, self.runs.setup.loss

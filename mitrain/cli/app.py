@@ -8,13 +8,12 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Annotated, Any, get_type_hints
 
-import typer
+from typer import Exit, Option, Typer
 
 from mitrain.cli.calculator import bound
-from mitrain.cli.commands import explore, plan, report, run, vc
+from mitrain.cli.commands import audit, audit_model, compare, explore, mi, plan, report, run, vc
 from mitrain.cli.demo import demo
 from mitrain.cli.output import NO_PYTHON, interface, refuse_overwriting
-from mitrain.cli.table_commands import audit, audit_model, compare, mi
 from mitrain.document import printable
 from mitrain.errors import MitrainError
 from mitrain.notices import Interface, message_of
@@ -23,20 +22,18 @@ from mitrain.version import __version__
 # Any report may advise more runs, whichever command shows it.
 _SIZE_FLAGS = ("n", "budget", "supersamples", "masks", "resamples", "jobs")
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
-)
+app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 
 
-def _print_version(wanted: bool) -> None:
+def _version(wanted: bool) -> None:
     if wanted:
         print(f"mitrain {__version__}")
-        raise typer.Exit
+        raise Exit
 
 
 @app.callback()
 def _front(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
     """Measure what a learning algorithm reveals about its training data, and bound its generalization gap."""
 

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -239,21 +239,20 @@ def training(scheduler: str | None = None) -> Iterator[None]:
     report_stream = os.dup(1)
     os.dup2(2, 1)
     try:
-        with redirect_stdout(sys.stderr):
-            if scheduler is None:
-                yield
-            else:
-                with _client(scheduler), joblib.parallel_config(backend="dask"):
-                    yield
+        with redirect_stdout(sys.stderr), nullcontext() if scheduler is None else _cluster(scheduler):
+            yield
     finally:
         sys.stdout.flush()
         os.dup2(report_stream, 1)
         os.close(report_stream)
 
 
-def _client(address: str) -> Any:
+@contextmanager
+def _cluster(address: str) -> Iterator[None]:
     distributed = require("distributed", extra="dask", needed_for="--scheduler")
     try:
-        return distributed.Client(address)
+        client = distributed.Client(address)
     except (OSError, ValueError) as error:
         raise MitrainError(f"No Dask scheduler answers at {address} ({error}). Is it running?") from error
+    with client, joblib.parallel_config(backend="dask"):
+        yield

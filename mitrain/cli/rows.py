@@ -59,19 +59,17 @@ def with_lines(report: Report, places: Places) -> Report:
 @contextmanager
 def saved_places(places: Places, store: Path | None) -> Iterator[None]:
     """Save `places` in the store on exit, for `mitrain report`, unless the store refused this table."""
-
-    def save() -> None:
-        if store is not None and (store.expanduser() / "store.json").exists():
-            with writable(store):
-                write_arrays(store.expanduser() / _FILE, places)
-
+    accepted = False
     try:
         yield
+        accepted = True
     except KeyboardInterrupt:
-        if store is not None and stored_places(store) is None:
-            save()
+        accepted = store is not None and stored_places(store) is None
         raise
-    save()
+    finally:
+        if accepted and store is not None and (store.expanduser() / "store.json").exists():
+            with writable(store):
+                write_arrays(store.expanduser() / _FILE, places)
 
 
 def stored_places(store: Path) -> Places | None:
@@ -102,10 +100,6 @@ def with_slices(report: Report, labels: Any, column: str) -> Report:
         [line["slice"], line["examples"], *(Interval(line[x], line[f"{x}_low"], line[f"{x}_high"]) for x in _PARTS)]
         for line in lines
     ]
-    note = (
-        "A slice's examples count as a sample of their kind, so a small slice has wide intervals. Information is in "
-        "nats, between an example's loss and whether it was trained on."
-    )
     plain = [{name: finite_or_none(x) if isinstance(x, float) else x for name, x in line.items()} for line in lines]
-    table = Table(f"By {column}", [column, "Examples", *_PARTS.values()], rows, [note])
+    table = Table(f"By {column}", [column, "Examples", *_PARTS.values()], rows, [Notice("slices")])
     return replace(report, sections={**report.sections, "slices": Section(json=plain, tables=[table], prominent=True)})

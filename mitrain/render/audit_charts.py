@@ -84,11 +84,8 @@ def _beside(report: ReportData, design: str, subject: str, bounds: Iterable[Boun
     marks = [Mark(f"Measured {subject}", risks.gap if subject == "gap" else risks.test, group, baseline=True)]
     for bound in sorted(bounds, key=lambda bound: bound.value):
         note = "vacuous" if bound.status == "vacuous" else f"≤ {short_text(rounded_up(bound.high))}"
-        marks.append(
-            Mark(
-                bound.title, bound, group, note=note + (", assumes Gaussian weights" if is_modelled(bound.uses) else "")
-            )
-        )
+        note += ", assumes Gaussian weights" if is_modelled(bound.uses) else ""
+        marks.append(Mark(bound.title, bound, group, note=note))
     return marks if subject == "gap" else marks + _constant(report, group)
 
 

@@ -87,7 +87,7 @@ def audit_document(report: ReportData, rows: Callable[[], pd.DataFrame]) -> Docu
         tables=[*tables, _checkpoints(report)] if report.checkpoints else tables,
         warnings=[*report.warnings, *_doubts(report, feeding=True)],
         notes=[note for note in _notes(report) if note],
-        terms=TERMS,
+        terms=TERMS | {"smoothed": "measured after noise was added to the weights; the bound allows for that noise"},
         charts=drawn,
         theorems=theorems_of({key: b for key, b in report.bounds.items() if b.status != "unavailable"}),
         settings=settings_of(report),

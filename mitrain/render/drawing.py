@@ -12,7 +12,6 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -50,7 +49,8 @@ def draw(chart: Chart, ax: Axes) -> None:
     ax.spines[["left", "bottom"]].set_color(GREY)
     ax.tick_params(which="both", color=GREY, labelsize=size)
     ax.set_axisbelow(True)
-    setp([ax.xaxis.label, ax.yaxis.label], fontsize=size)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.label.set_fontsize(size)
     with matplotlib.rc_context({"font.size": size}):
         if isinstance(chart, Marks):
             _draw_marks(chart, ax, narrow, size)
@@ -178,19 +178,12 @@ def _draw_curves(chart: Curves, ax: Axes, narrow: bool) -> None:
         order = np.argsort(x, kind="stable")
         x, (value, low, high) = x[order], np.where(np.isfinite(points), points, math.nan).reshape(-1, 3)[order].T
         colour, marker, dash = (INK, "D", next(dashes)) if curve.baseline else next(styles)
-        lines += ax.plot(
-            x,
-            np.where(value > 0, value, math.nan) if chart.log_y else value,
-            linestyle=dash,
-            color=colour,
-            linewidth=1.5,
-            marker=marker,
-            markersize=0 if len(x) > 25 else 4.5 if curve.baseline else 6.5,
-            # Hollow markers of different shapes stay visible where two curves coincide.
-            fillstyle="full" if curve.baseline else "none",
-        )
-        ax.fill_between(x, np.fmin(low, value), np.fmax(high, value), color=colour, alpha=0.13, linewidth=0)
+        # Hollow markers of different shapes stay visible where two curves coincide.
+        size, fill = (4.5, "full") if curve.baseline else (6.5, "none")
+        shown = np.where(value > 0, value, math.nan) if chart.log_y else value
+        lines += ax.plot(x, shown, ls=dash, color=colour, marker=marker, ms=size if len(x) <= 25 else 0, fillstyle=fill)
         lines[-1].set_label(_label(curve.label, 40 if narrow else 30))
+        ax.fill_between(x, np.fmin(low, value), np.fmax(high, value), color=colour, alpha=0.13, linewidth=0)
         if (vacuous := np.array([getattr(y, "status", "") == "vacuous" for y in curve.y], dtype=bool)[order]).any():
             crosses = ax.plot(x[vacuous], value[vacuous], "x", color=GREY, markersize=9, label="Vacuous")
     lines += crosses

@@ -20,25 +20,22 @@ class Legend:
     terms: Mapping[str, str]
     explained: set[tuple[str, str]] = field(default_factory=set)
 
-    def new_in(self, *parts: object) -> Meanings:
-        """The symbols of these texts, tables or charts that were not yet explained."""
-        return self._new(" ".join(_texts(parts)), self.terms)
+    def new_in(self, *parts: object, terms: Mapping[str, str] | None = None) -> Meanings:
+        """Return the symbols of these texts, tables or charts that were not yet explained, and those that they need."""
+        found, terms = [], terms or self.terms
+        for symbol in _used(" ".join(_texts(parts)), terms):
+            if (meaning := (symbol, terms[symbol])) not in self.explained:
+                self.explained.add(meaning)
+                found += [meaning, *self.new_in(terms[symbol])]
+        return found
 
     def new_in_theorem(self, theorem: Statement) -> Meanings:
-        own = self._new(theorem.formula, {**IN_ANY_FORMULA, **self.terms, **theorem.symbols})
+        own = self.new_in(theorem.formula, terms={**IN_ANY_FORMULA, **self.terms, **theorem.symbols})
         return own + self.new_in(theorem.title, theorem.assumes)
 
     def branch(self) -> Legend:
         """Return a copy for a collapsible section, so that symbols explained there are explained again later."""
         return Legend(self.terms, set(self.explained))
-
-    def _new(self, text: str, terms: Mapping[str, str]) -> Meanings:
-        found = []
-        for symbol in _used(text, terms):
-            if (meaning := (symbol, terms[symbol])) not in self.explained:
-                self.explained.add(meaning)
-                found += [meaning, *self._new(terms[symbol], self.terms)]
-        return found
 
 
 def glossary(document: Document) -> Meanings:

@@ -49,13 +49,8 @@ def _layout(document: Document, *, whole: bool) -> dict[str, object]:
 
 @cache
 def templates() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("mitrain.render"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = Environment(loader=PackageLoader("mitrain.render"), autoescape=True, undefined=StrictUndefined)
+    environment.trim_blocks = environment.lstrip_blocks = True
     environment.filters |= {"parts": cell_parts, "text": cell_text, "subscripted": _subscripted}
     environment.filters |= {"image": _image, "described": _described, "unbroken": _UNBROKEN.findall}
     environment.tests |= {"numeric": is_numeric, "table": lambda part: isinstance(part, Table)}
@@ -69,11 +64,8 @@ def _subscripted(formula: str) -> Markup:
 def _described(chart: Chart) -> str:
     """For a reader who cannot see the chart."""
     if isinstance(chart, Marks):
-        marks = (
-            " ".join(filter(None, (m.group and f"{m.group}:", m.label, cell_text(m.number), m.note)))
-            for m in chart.marks
-        )
-        return f"{chart.title}. {'; '.join(marks)}."
+        marks = (filter(None, (m.group and f"{m.group}:", m.label, cell_text(m.number), m.note)) for m in chart.marks)
+        return f"{chart.title}. {'; '.join(map(' '.join, marks))}."
     if isinstance(chart, Curves):
         return f"{chart.y_axis} against {chart.x_axis}: {'; '.join(curve.label for curve in chart.curves)}."
     return f"A histogram of {len(chart.values):,} values: {chart.axis}."

@@ -183,9 +183,7 @@ def _notes(study: Study, picked: Mapping[str, Bound], series: Sequence[Series]) 
     if picked:
         notes.append("A bound is the upper end of its interval, rounded up.")
     if study.delta is not None and any(bound.on == "model_risk" for bound in picked.values()):
-        notes.append(
-            f"A bound on the risk is of one model, with probability {1 - study.delta:g}, averaged over samples."
-        )
+        notes.append(f"Risk bounds are of one model, with probability {1 - study.delta:g}, averaged over samples.")
     if ABSENT in entries:
         notes.append("A dash means that it does not apply.")
     footnotes = [f"$^{{{sign}}}${text}" for sign, text in _FOOTNOTES.items() if sign in "".join(entries)]

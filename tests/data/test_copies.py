@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 import mitrain
-from mitrain.cli.table_commands import FileFormat, Roles, read_problems
+from mitrain.cli.commands import FileFormat, Roles, read_problems
 from mitrain.data.copies import relatives
 from mitrain.data.sources import Table
 
