@@ -12,7 +12,7 @@ import torch
 from mitrain import InputError, files
 from mitrain.certify import load_compressed, load_predictor
 from mitrain.certify.coding import Writer, seal
-from mitrain.certify.compressed.model import Start, encode
+from mitrain.certify.compressed.model import Start
 from mitrain.certify.teachers.network import load_network
 
 
@@ -127,7 +127,7 @@ class Mangled:
 def test_mangled_codes_are_read_or_refused(tmp_path, rounds=40):
     rng, path = np.random.default_rng(0), tmp_path / "code"
     start = Start.build(module, 0, torch.zeros(1, 3), classifies=True)
-    model = encode(start, start.layout(0, 0), rng.integers(-2, 3, size=12))
+    model = start.encode(start.layout(0, 0), rng.integers(-2, 3, size=12))
     teacher = coded("quantized network", 2, 2, 3, 1, 0, 2, rest=[1, 0, -1] * 4)
     for _ in range(rounds):
         path.write_bytes(seal("compressed module", Mangled(model, rng)))

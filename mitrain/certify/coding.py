@@ -24,6 +24,10 @@ _TOP_BYTE = 8 * (_BYTES - 1)
 _ALL_ONES = (1 << 8 * _BYTES) - 1
 # More binary digits than the largest float has, so only a corrupt file reaches this limit.
 _MOST_DIGITS = 1100
+Kind = Literal["compressed module", "quantized network"]
+FORMAT = 1
+# No UTF-8 text starts with either, so a code is never taken for a report.
+_MARKS: dict[Kind, int] = {"compressed module": 0xF5, "quantized network": 0xF6}
 
 # Twice the count of each answer, plus 1. A key of 0 or more is a bit length, and one below 0 the digit after the first.
 _Odds = defaultdict[int, list[int]]
@@ -133,12 +137,6 @@ class BitReader(_Interval):
         bit = self._window > (middle := self.middle(odds))
         self.narrow(bit, middle, odds)
         return bit
-
-
-Kind = Literal["compressed module", "quantized network"]
-FORMAT = 1
-# No UTF-8 text starts with either, so a code is never taken for a report.
-_MARKS: dict[Kind, int] = {"compressed module": 0xF5, "quantized network": 0xF6}
 
 
 def seal(kind: Kind, writer: Writer) -> bytes:

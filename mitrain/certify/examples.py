@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from mitrain.certify.fixed_model import EvaluationSet, as_pair
+from mitrain.certify.fixed_model import EvaluationSet, as_pair, class_numbers
 from mitrain.errors import InputError
 from mitrain.nn.predictor import FixedModule, Predictor, as_table, blank_for, rectangular
 from mitrain.nn.tensors import agree, as_logits, evaluating, seeded
@@ -76,16 +76,9 @@ def check_classes(labels: Tensor, classes: int) -> None:
 
 
 def as_examples(data: tuple[Any, Any]) -> LabelledTensors:
-    features, classes = as_pair(data)
-    table, labels = as_table(features), rectangular(classes)
-    if labels.shape not in ((len(table),), (len(table), 1)):
-        raise InputError(f"X has {len(table)} rows and y has shape {labels.shape}. Give one class number for each row.")
-    if labels.dtype.kind not in "biuf" or not ((labels >= 0) & (labels < 2**31) & (labels == labels.round())).all():
-        raise InputError(
-            "y holds values other than the class numbers 0, 1, 2, ... A certificate bounds a classifier's error rate: "
-            "number the classes, for instance with numpy.unique(y, return_inverse=True)."
-        )
-    return LabelledTensors(table, torch.from_numpy(labels.astype(np.int64).ravel()), torch.arange(len(table)))
+    table = as_table(as_pair(data)[0])
+    labels = class_numbers(rectangular(data[1]), len(table), 2**31)
+    return LabelledTensors(table, torch.from_numpy(labels), torch.arange(len(table)))
 
 
 def unit_of(weights: Tensor) -> float:

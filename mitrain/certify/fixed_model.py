@@ -74,6 +74,21 @@ def as_pair(data: Any) -> tuple[Any, Any]:
     return data[0], data[1]
 
 
+def class_numbers(values: NDArray[Any], rows: int, classes: int) -> NDArray[np.int64]:
+    """Return y, checked. Class names are refused: their list would be information that no bound pays for."""
+    if values.shape not in ((rows,), (rows, 1)):
+        raise InputError(f"y has shape {values.shape} and X has {rows} rows. Give one label for each row.")
+    strays = values.ravel()
+    if values.dtype.kind in "biuf":
+        strays = values[(values < 0) | (values >= classes) | (values != np.floor(values))]
+    if len(strays):
+        raise InputError(
+            f"y holds {strays[:1].tolist()[0]!r} (dtype {values.dtype}), but it must hold class numbers from 0 to "
+            f"{classes - 1:,}. Number the classes in a way that is fixed before the data are seen."
+        )
+    return values.astype(np.int64).ravel()
+
+
 class EvaluationSet:
     """The rows, the loss and the confidence that a certificate is to speak of, checked before any model is run."""
 

@@ -13,15 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from mitrain.arguments import check_counts, check_functions, check_size, whole
-from mitrain.certify.compressed.model import (
-    CompressedModel,
-    MismatchError,
-    Parameterization,
-    Start,
-    assign,
-    decode,
-    encode,
-)
+from mitrain.certify.compressed.model import CompressedModel, MismatchError, Parameterization, Start, assign, decode
 from mitrain.certify.examples import asks_for_classes, check_classes, checked_risk
 from mitrain.certify.fixed_model import EvaluationSet
 from mitrain.certify.quantization import MOST_NUMBERS, PRICES, BatchGradient, Float32s, check_prices, descend
@@ -38,6 +30,13 @@ from mitrain.notices import Notice
 Criterion = Callable[[Tensor, Tensor], Tensor]
 # 0 would be the cross-entropy, which spends bits on rows that stay wrong. 1 would be the soft error, which is flat.
 _POWER = 0.3
+# A useful code has about one bit for ten rows, and a number in a subspace takes about two.
+_ROWS_PER_DIMENSION, _LEAST_DIMENSIONS = 20, 16
+# Past this, naming the few weights that change costs more bits than a subspace does, and far more time.
+_MOST_OWN_NUMBERS = 200_000
+_ROWS_FOR_THE_START = 256
+# A module predicts well if its risk is below this fraction of the best constant's. Untrained ones rarely do.
+_PREDICTS_WELL = 0.6
 
 
 def smoothed_log(classes: int, smoothing: float = 0.1) -> Loss:
@@ -136,7 +135,7 @@ class Trainer:
     """Trains in eval mode, so that the module's buffers learn nothing that the code would lack."""
 
     def __init__(self, start: Start, claim: EvaluationSet, table: Tensor, criterion: Criterion | None) -> None:
-        self._predictor, self._claim, self._table = start.predictor, claim, table
+        self._start, self._claim, self._table = start, claim, table
         self._criterion = criterion or own_criterion(claim.loss, start.predictor)
         self._targets = _targets(claim, start, checked=criterion is None, soft=self._criterion is None)
         self._costs = None
@@ -144,9 +143,9 @@ class Trainer:
             classes = range(max(2, *start.predictor.output_shape))
             self._costs = start.weights[0].new_tensor([costs.get(label, 0.0) for label in classes])
         self._split = frozen_split(start.predictor.module, start.predictor.inputs(table[:PROBED_ROWS]))
-        self._parameters = [*trainable(self.speed_up(start.predictor)).values()]
+        self._parameters = [*trainable(self._speed_up(start.predictor)).values()]
 
-    def speed_up(self, predictor: Predictor) -> nn.Module:
+    def _speed_up(self, predictor: Predictor) -> nn.Module:
         """Make `predictor` use cached backbone features, if any. Return the module whose weights it then reads."""
         if (split := self._split) is None:
             return predictor.module
@@ -171,12 +170,27 @@ class Trainer:
 
         return descend(layout.search(trained), slope, n=n, price=price, steps=steps, rng=rng)
 
+    def certified(self, layout: Parameterization, numbers: NDArray[np.int64], make_module: Factory) -> CompressedModel:
+        """Return the model decoded into a new module and certified there, so state left by training cannot count."""
+        file = self._start.encode(layout, numbers)
+        try:
+            predictor = decode(file, make_module)
+        except MismatchError as error:
+            raise InputError(
+                f"{error} So the file could not be loaded. make_module must draw only from the global generators of "
+                "torch, numpy and Python, and in eval mode the module must keep nothing of the rows that it meets."
+            ) from error
+        self._speed_up(predictor)
+        certificate = self._claim.certificate("compression", checked_risk(predictor, self._claim), bits=8 * len(file))
+        predictor.shortcut = None
+        return CompressedModel(file, predictor, certificate)
+
     def risk_on(self, rows: NDArray[np.int64]) -> float:
         """Return the mean loss on these rows at the current weights."""
-        return float(self._claim.losses(self._predictor, rows).mean())
+        return float(self._claim.losses(self._start.predictor, rows).mean())
 
     def _value(self, rows: Tensor, log_temperature: Tensor) -> Tensor:
-        outputs = self._predictor.outputs(self._table.index_select(0, rows))
+        outputs = self._start.predictor.outputs(self._table.index_select(0, rows))
         targets = self._targets[rows].to(outputs.device)
         if self._criterion is None:
             return soft_error(outputs, targets, log_temperature.to(outputs.device), self._costs).mean()
@@ -208,15 +222,6 @@ def _targets(claim: EvaluationSet, start: Start, *, checked: bool, soft: bool) -
     labels = targets if targets.ndim == 1 else targets[targets != IGNORED]
     check_classes(labels.long(), as_logits(torch.zeros(1, *shape)).shape[-1])
     return targets.long()
-
-
-# A useful code has about one bit for ten rows, and a number in a subspace takes about two.
-_ROWS_PER_DIMENSION, _LEAST_DIMENSIONS = 20, 16
-# Past this, naming the few weights that change costs more bits than a subspace does, and far more time.
-_MOST_OWN_NUMBERS = 200_000
-_ROWS_FOR_THE_START = 256
-# A module predicts well if its risk is below this fraction of the best constant's. Untrained ones rarely do.
-_PREDICTS_WELL = 0.6
 
 
 def compress(
@@ -267,11 +272,8 @@ def compress(
         layouts = _layouts(start, int(rank or 0), subspace, len(table))
         size = batch_size or start.predictor._rows_at_once
 
-        def certified(layout: Parameterization, numbers: NDArray[np.int64]) -> CompressedModel:
-            return _decoded(encode(start, layout, numbers), make_module, trainer, claim)
-
         def attempt(trained: list[bool], layout: Parameterization, price: float) -> CompressedModel:
-            return certified(layout, trainer.train(layout, trained, price, steps, size, rng))
+            return trainer.certified(layout, trainer.train(layout, trained, price, steps, size, rng), make_module)
 
         some = rng.choice(len(table), min(len(table), _ROWS_FOR_THE_START), replace=False)
         untrained = claim.certificate("compression", trainer.risk_on(some))
@@ -279,7 +281,7 @@ def compress(
         best = _lowest(attempt, _pretraining(start, unseeded, predicts_well), layouts, prices)
         if untrained.risk_bound < best.risk_bound:
             unchanged = start.layout(0, 1)
-            as_built = certified(unchanged, np.zeros(unchanged.groups[-1].stop, dtype=np.int64))
+            as_built = trainer.certified(unchanged, np.zeros(unchanged.groups[-1].stop, dtype=np.int64), make_module)
             best = min(best, as_built, key=lambda model: model.risk_bound)
     # Under an adapter, all that was pretrained is frozen.
     frozen = (weight for weight in start.predictor.module.parameters() if not weight.requires_grad)
@@ -339,18 +341,3 @@ def _layouts(start: Start, rank: int, subspace: int | Literal["auto"] | None, n:
     if (count := subspace or own.changes) > MOST_NUMBERS:
         raise InputError(f"That would code {count:,} numbers, and the limit is {MOST_NUMBERS:,}. Lower subspace.")
     return [start.layout(rank, int(subspace)) if subspace else own]
-
-
-def _decoded(file: bytes, make_module: Factory, trainer: Trainer, claim: EvaluationSet) -> CompressedModel:
-    """Return the model decoded into a new module and certified there, so state left by training cannot count."""
-    try:
-        predictor = decode(file, make_module)
-    except MismatchError as error:
-        raise InputError(
-            f"{error} So the file could not be loaded. make_module must draw only from the global generators of torch, "
-            "numpy and Python, and in eval mode the module must keep nothing of the rows that it meets."
-        ) from error
-    trainer.speed_up(predictor)
-    certificate = claim.certificate("compression", checked_risk(predictor, claim), bits=8 * len(file))
-    predictor.shortcut = None
-    return CompressedModel(file, predictor, certificate)

@@ -159,18 +159,17 @@ class Start:
     def hold(self, layout: Parameterization, numbers: NDArray[np.int64]) -> None:
         assign(trainable(self.predictor.module).values(), layout.weights(torch.from_numpy(numbers))[0])
 
-
-def encode(start: Start, layout: Parameterization, numbers: NDArray[np.int64]) -> bytes:
-    writer, blank = Writer(), start.predictor.blank
-    flags = start.predictor.classifies + 2 * (not blank.is_floating_point())
-    writer.counts(start.seed, layout.rank, layout.subspace, flags, blank.ndim - 2, *blank.shape[1:])
-    writer.digits(start.digest, _DIGEST_BITS)
-    for group in layout.groups:
-        writer.group(numbers[group].tolist())
-    start.hold(layout, numbers)
-    for total in _output_checksums(start.predictor):
-        writer.digits(round(total), _SUM_BITS)
-    return seal("compressed module", writer)
+    def encode(self, layout: Parameterization, numbers: NDArray[np.int64]) -> bytes:
+        writer, blank = Writer(), self.predictor.blank
+        flags = self.predictor.classifies + 2 * (not blank.is_floating_point())
+        writer.counts(self.seed, layout.rank, layout.subspace, flags, blank.ndim - 2, *blank.shape[1:])
+        writer.digits(self.digest, _DIGEST_BITS)
+        for group in layout.groups:
+            writer.group(numbers[group].tolist())
+        self.hold(layout, numbers)
+        for total in _output_checksums(self.predictor):
+            writer.digits(round(total), _SUM_BITS)
+        return seal("compressed module", writer)
 
 
 def decode(file: bytes, make_module: Factory) -> Predictor:

@@ -20,6 +20,13 @@ from mitrain.errors import InputError, RunError
 
 # The levels are rounded to their grid after this share of the steps, so that the rest can adapt to the rounding.
 _SHARE_WITH_FREE_LEVELS = 0.7
+_LEVELS_AROUND_A_RANDOM_CENTRE = (0, 8, 16)
+_LEVELS_AROUND_A_TRAINED_CENTRE = (-28, -20, -12)
+_LEVEL_CHANGES = range(-6, 10, 2)
+_BETAS = (0.25, 1.0, 4.0)
+_CURVATURE_BATCHES = 200
+# A longer side of a weight matrix keeps its own coordinates: its axes would cost size² a prediction, and 4 MB or more.
+_LONGEST_SIDE = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,15 +85,6 @@ def _soft_error(logits: Tensor, labels: Tensor, progress: float) -> Tensor:
     centred = logits - logits.mean(1, keepdim=True)
     scaled = centred * (centred.square().mean() + 1e-20).rsqrt() * 2 * 10**progress
     return -torch.expm1(-cross_entropy(scaled, labels, reduction="none")).mean()
-
-
-_LEVELS_AROUND_A_RANDOM_CENTRE = (0, 8, 16)
-_LEVELS_AROUND_A_TRAINED_CENTRE = (-28, -20, -12)
-_LEVEL_CHANGES = range(-6, 10, 2)
-_BETAS = (0.25, 1.0, 4.0)
-_CURVATURE_BATCHES = 200
-# A longer side of a weight matrix keeps its own coordinates: its axes would cost size² a prediction, and 4 MB or more.
-_LONGEST_SIDE = 1024
 
 
 @dataclass(frozen=True, kw_only=True)

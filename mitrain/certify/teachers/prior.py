@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mitrain.arguments import whole
-from mitrain.certify.fixed_model import as_pair
+from mitrain.certify.fixed_model import as_pair, class_numbers
 from mitrain.certify.quantization import MOST_NUMBERS
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
@@ -177,17 +177,8 @@ def feature_rows(features: ArrayLike, inputs: int | None = None) -> Floats:
 
 
 def labelled_rows(data: Any, inputs: int | None = None, classes: int = MAX_CLASSES) -> tuple[Floats, Integers]:
-    """Return validated (X, y). Class names are refused: their list would be information that no bound pays for."""
-    features, labels = feature_rows(as_pair(data)[0], inputs), np.asarray(data[1])
-    if labels.shape != (len(features),):
-        raise InputError(f"y has shape {labels.shape} and X has {len(features)} rows. Give one label for each row.")
-    strays = labels[~np.isin(labels, np.arange(classes))] if labels.dtype.kind in "biuf" else labels
-    if len(strays):
-        raise InputError(
-            f"y holds {strays[:1].tolist()[0]!r} (dtype {labels.dtype}), but labels must be integers from 0 to "
-            f"{classes - 1:,}. Number the classes in a way that is fixed before the data are seen."
-        )
-    return features, labels.astype(np.int64)
+    features = feature_rows(as_pair(data)[0], inputs)
+    return features, class_numbers(np.asarray(data[1]), len(features), classes)
 
 
 def generator(seed: int) -> np.random.Generator:
