@@ -163,10 +163,10 @@ def check_schedule(steps: int, batch_size: int, learning_rate: float) -> None:
 def minimize(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer, steps: int) -> None:
     """Descend on a cosine schedule. Each call of `loss` takes a new batch."""
 
-    def closure() -> float:
+    def closure() -> Any:
         optimizer.zero_grad()
         torch.autograd.backward(value := loss())
-        return value.item()
+        return value.detach()
 
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
