@@ -17,8 +17,8 @@ _TURN = threading.RLock()
 
 
 @contextmanager
-def own_globals() -> Iterator[None]:
-    """Restore the global generators of Python, numpy, and a loaded torch or numba afterwards."""
+def own_globals(seed: int | None = None) -> Iterator[None]:
+    """Restore the global generators of Python, numpy, and a loaded torch or numba afterwards. `seed` seeds them all."""
     with _TURN, ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
@@ -27,6 +27,8 @@ def own_globals() -> Iterator[None]:
             stack.enter_context(torch.random.fork_rng(devices=devices))
         for helper, state in _numba_generators():
             stack.callback(helper.rnd_set_state, state, helper.rnd_get_state(state))
+        if seed is not None:
+            seed_globals(seed)
         yield
 
 

@@ -57,8 +57,7 @@ def check_precision(module: nn.Module) -> None:
 
 
 def check_factory(make_module: Any) -> None:
-    with own_globals():
-        seed_globals(0)
+    with own_globals(0):
         module = new_module(make_module)
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise InputError("The module has lazy layers of unknown size. In make_module, run it once on dummy inputs.")
@@ -75,7 +74,7 @@ def check_device(device: str | torch.device) -> None:
 
 
 def built(make_module: Factory, seed: int) -> nn.Module:
-    return fresh(make_module, [seed], shared=False)[0]
+    return fresh(make_module, [seed])[0]
 
 
 def shares_parts(first: nn.Module, second: nn.Module) -> bool:
@@ -88,12 +87,12 @@ def shares_parts(first: nn.Module, second: nn.Module) -> bool:
     return not parts(first).isdisjoint(parts(second))
 
 
-def fresh(make_module: Factory, seeds: Sequence[int], *, shared: bool) -> list[nn.Module]:
+def fresh(make_module: Factory, seeds: Sequence[int]) -> list[nn.Module]:
     modules = []
     with own_globals():
         for seed in seeds:
             seed_globals(seed % 2**32)
-            modules.append(copy_of(make_module()) if shared else make_module())
+            modules.append(make_module())
     return modules
 
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mitrain.errors import InputError
-from mitrain.randomness import own_globals, seed_globals
+from mitrain.randomness import own_globals
 from mitrain.rows import as_array
 
 # The names of torch's functions that take indices.
@@ -34,16 +34,11 @@ def seeded(seed: int | np.random.Generator, device: torch.device | None = None) 
     number = int(seed.integers(2**63)) if isinstance(seed, np.random.Generator) else seed
     gpus = range(torch.cuda.device_count() if device is None else 0)
     devices = [device] if device and device.type != "cpu" else [torch.device("cuda", index) for index in gpus]
-    state, others = torch.get_rng_state(), [torch.get_device_module(one).get_rng_state(one) for one in devices]
-    torch.default_generator.manual_seed(number)
-    for one in devices:
-        torch.get_device_module(one).set_rng_state(torch.Generator(one).manual_seed(number).get_state(), one)
-    try:
+    with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
+        torch.default_generator.manual_seed(number)
+        for one in devices:
+            torch.get_device_module(one).set_rng_state(torch.Generator(one).manual_seed(number).get_state(), one)
         yield
-    finally:
-        torch.set_rng_state(state)
-        for one, other in zip(devices, others, strict=True):
-            torch.get_device_module(one).set_rng_state(other, one)
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -64,8 +59,6 @@ def as_tensor(values: Any, name: str) -> Tensor:
 
 def mapped(function: Callable[..., Any], batch: Any, *others: Any) -> Any:
     """`function` applied to each leaf of a batch of dicts, tuples and lists, and to its counterparts in `others`."""
-    if isinstance(batch, Tensor):
-        return function(batch, *others)
     if type(batch) in (tuple, list):
         return tuple([mapped(function, *parts) for parts in zip(batch, *others, strict=True)])
     if isinstance(batch, Mapping):
@@ -138,9 +131,7 @@ def indices_checked(device: torch.device) -> AbstractContextManager[Any]:
 class _IndicesOnCpuFirst(TorchFunctionMode):
     """CUDA checks an index inside the kernel, and after a failure there every call of the process fails."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _INDEXING.search(getattr(func, "__name__", "")) and any(
             isinstance(leaf, Tensor) and not (leaf.is_cpu or leaf.is_floating_point())
@@ -188,10 +179,8 @@ def top_class(logits: Tensor) -> Tensor:
 @contextmanager
 def all_seeded(rng: np.random.Generator) -> Iterator[None]:
     """`seeded`, with Python's and numpy's global generators too: for a user's own factory or training."""
-    with own_globals():
-        seed_globals(int(rng.spawn(1)[0].integers(2**32)))
-        with seeded(rng):
-            yield
+    with own_globals(int(rng.spawn(1)[0].integers(2**32))), seeded(rng):
+        yield
 
 
 # A class whose logit lies this far below the top one is taken to be masked.
@@ -226,9 +215,7 @@ def close(first: Tensor, second: Tensor) -> bool:
 class _LastSquashing(TorchFunctionMode):
     result: Tensor | None = None
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if re.fullmatch("(special_)?(sigmoid_?|expit|softmax)", getattr(func, "__name__", "")):
             self.result = result

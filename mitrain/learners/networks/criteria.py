@@ -17,14 +17,23 @@ Score = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class PerExampleLoss:
-    """A batch's loss as Σ_i objective(example i) / Σ_i mass(target i). If `mass` is None, every mass is 1.
+class TrainingLoss:
+    """The loss of a batch, which is also Σ_i of_example(example i) / Σ_i mass(target i).
 
-    Torch divides a weighted cross-entropy by the batch's total weight. Taken alone, an example would cancel its own.
+    Attributes:
+        mass: None if every mass is 1. Torch divides a weighted cross-entropy by the batch's total weight, so an
+            example that is taken alone would cancel its own.
+        clip: The largest norm of one example's gradient.
+        unused: The positions of the weights that the loss does not reach, where that cannot depend on the data.
+        padded: Whether an embedding has a padding row.
     """
 
     objective: Objective
+    of_example: Objective
     mass: Callable[[Tensor], Tensor] | None = None
+    clip: float | None = None
+    unused: frozenset[int] = frozenset()
+    padded: bool = False
 
     def factors(self, targets: Tensor) -> Tensor | None:
         """Return each run's 1 / mean mass, for targets shaped (runs, rows, ...), or None if there is no `mass`."""
@@ -38,15 +47,16 @@ def scoring(score: Score) -> Objective:
     return lambda module, inputs, targets: score(call(module, inputs), targets)
 
 
-def terms_of(score: Score, targets: Tensor) -> PerExampleLoss:
+def training_loss(score: Score, targets: Tensor) -> TrainingLoss:
+    whole = scoring(score)
     if score is next_token:
-        return PerExampleLoss(scoring(lambda logits, labels: token_losses(logits, labels).sum()), token_counts)
+        return TrainingLoss(whole, scoring(lambda logits, labels: token_losses(logits, labels).sum()), token_counts)
     if isinstance(score, nn.modules.loss._Loss) and score.reduction == "sum":
-        return PerExampleLoss(scoring(score), lambda own: torch.full((len(own),), 1 / len(own), dtype=torch.float64))
+        return TrainingLoss(whole, whole, lambda own: torch.full((len(own),), 1 / len(own), dtype=torch.float64))
     loss: Any = score
     stock = getattr(type(loss), "forward", None) in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
     if not stock or loss.reduction != "mean" or targets.is_floating_point():
-        return PerExampleLoss(scoring(score))
+        return TrainingLoss(whole, whole)
     summed = copy.copy(loss)
     summed.reduction = "sum"
 
@@ -55,7 +65,7 @@ def terms_of(score: Score, targets: Tensor) -> PerExampleLoss:
         weights: Tensor = counted if loss.weight is None else counted * loss.weight[own * counted]
         return weights.reshape(len(own), -1).sum(1)
 
-    return PerExampleLoss(scoring(summed), mass)
+    return TrainingLoss(whole, scoring(summed), mass)
 
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:

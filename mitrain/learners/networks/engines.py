@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.func import functional_call, grad, vmap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from mitrain.learners.networks.criteria import Objective, PerExampleLoss
+from mitrain.learners.networks.criteria import Objective, TrainingLoss
 from mitrain.nn.modules import copy_of, trainable, untrained
 from mitrain.nn.tensors import call, cut
 from mitrain.rows import copied
@@ -39,16 +38,14 @@ class RunDropout(TorchFunctionMode):
         self.index: tuple[Tensor | int, ...] = (0,)
         self.examples: int | None = None
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not drops(func, kwargs):
             return func(*args, **kwargs)
         inputs, rate = args[0], kwargs["p"]
-        spatial = (
-            min(SPATIAL_AXES[func], max(inputs.ndim - 2, 0)) if func is functional.dropout2d else SPATIAL_AXES[func]
-        )
+        spatial = SPATIAL_AXES[func]
+        if func is functional.dropout2d:
+            spatial = min(spatial, max(inputs.ndim - 2, 0))
         shape = (*inputs.shape[: inputs.ndim - spatial], *[1] * spatial)
         shape = shape if self.examples is None else (self.examples, *shape)
         keep = np.stack([rng.random(shape, dtype=np.float32) >= rate for rng in self.rngs])
@@ -58,22 +55,6 @@ class RunDropout(TorchFunctionMode):
 
 # None stands for a weight that the loss did not use. Optimizers leave such a weight alone.
 Gradients = Sequence[Tensor | None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingLoss:
-    """The training loss, of a batch and of single examples, with the clipping norm for their gradients.
-
-    Attributes:
-        unused: The positions of the weights that the loss does not reach, where that cannot depend on the data.
-        padded: Whether an embedding has a padding row.
-    """
-
-    objective: Objective
-    terms: PerExampleLoss
-    clip: float | None
-    unused: frozenset[int] = frozenset()
-    padded: bool = False
 
 
 class Separate:
@@ -109,12 +90,12 @@ class Separate:
     def _mean(self, inputs: Any, targets: Tensor) -> Gradients:
         if (clip := self.goal.clip) is None:
             return self._gradients(self.goal.objective, inputs, targets)
-        factors = self.goal.terms.factors(targets[None])
+        factors = self.goal.factors(targets[None])
         factor = 1.0 if factors is None else float(factors[0])
         means: list[Tensor | None] = [None] * len(self.leaves)
         losses = []
         for row in range(len(targets)):
-            own = self._gradients(self.goal.terms.objective, *cut((inputs, targets), slice(row, row + 1)))
+            own = self._gradients(self.goal.of_example, *cut((inputs, targets), slice(row, row + 1)))
             parts = {at: part.coalesce() if part.is_sparse else part for at, part in enumerate(own) if part is not None}
             norms = [(part.values() if part.is_sparse else part).norm() for part in parts.values()]
             share = factor * clip / len(targets) / (factor * torch.stack(norms).norm()).clamp(min=clip)
@@ -149,12 +130,11 @@ class Vmapped:
     def __init__(
         self, modules: Sequence[nn.Module], goal: TrainingLoss, dropout: RunDropout | None, device: torch.device
     ) -> None:
-        objective = goal.objective if goal.clip is None else goal.terms.objective
+        objective = goal.objective if goal.clip is None else goal.of_example
         self.scorer, self.goal, self.dropout = _Scorer(modules[0], objective, goal.padded), goal, dropout
         # A layer that is used twice must be swapped once, and a tensor that two layers share in both of them.
-        order = {
-            tensor: i for i, tensor in enumerate((*trainable(modules[0]).values(), *untrained(modules[0]).values()))
-        }
+        tensors = trainable(modules[0]) | untrained(modules[0])
+        order = {tensor: place for place, tensor in enumerate(tensors.values())}
         self.slots = {
             name: order[tensor]
             for prefix, layer in modules[0].named_modules(prefix="module")
@@ -169,18 +149,18 @@ class Vmapped:
     def gradients(self, inputs: Any, targets: Tensor, counts: Tensor | None = None) -> Gradients:
         """Return each run's batch gradient. `counts` (runs, rows) weights the rows, and applies only with clipping."""
         if self.goal.clip is None:
-            losses = vmap(self._loss)(self.leaves, self.untrained, inputs, targets, (self.runs,))
+            losses = vmap(self._loss)(self.leaves, self.untrained, (inputs, targets), (self.runs,))
             return torch.autograd.grad(losses.sum(), self.leaves, allow_unused=True)
-        means = _clipped_means(self.each(inputs, targets), self.goal.clip, self.goal.terms.factors(targets), counts)
+        means = _clipped_means(self.each(inputs, targets), self.goal.clip, self.goal.factors(targets), counts)
         return [None if place in self.goal.unused else mean for place, mean in enumerate(means)]
 
     def each(self, inputs: Any, targets: Tensor) -> Sequence[Tensor]:
         """Every example's own gradient, unclipped and shaped (runs, rows, ...)."""
         examples = torch.arange(targets.shape[1], device=targets.device)
-        of_run = vmap(grad(partial(self._loss, rows=len(examples))), in_dims=(None, None, 0, 0, (None, 0)))
-        of_all = vmap(of_run, in_dims=(0, 0, 0, 0, (0, None)))
+        of_run = vmap(grad(partial(self._loss, rows=len(examples))), in_dims=(None, None, 0, (None, 0)))
+        of_all = vmap(of_run, in_dims=(0, 0, 0, (0, None)))
         singly = cut((inputs, targets), (slice(None), slice(None), None))
-        each: Sequence[Tensor] = of_all(self.weights, self.untrained, *singly, (self.runs, examples))
+        each: Sequence[Tensor] = of_all(self.weights, self.untrained, singly, (self.runs, examples))
         return each
 
     def outputs(self, module: nn.Module, runs: list[int], batches: Iterable[Any]) -> Tensor:
@@ -192,19 +172,13 @@ class Vmapped:
         return torch.cat([each(state, batch) for batch in batches], 1)
 
     def _loss(
-        self,
-        weights: list[Tensor],
-        others: dict[str, Tensor],
-        inputs: Any,
-        targets: Tensor,
-        index: tuple[Tensor, ...],
-        rows: int | None = None,
+        self, weights: list[Tensor], others: dict[str, Tensor], batch: Any, index: Any, rows: int | None = None
     ) -> Tensor:
         tensors = [*weights, *others.values()]
         state = {name: tensors[position] for name, position in self.slots.items()}
         if self.dropout is not None:
             self.dropout.index, self.dropout.examples = index, rows
-        loss: Tensor = functional_call(self.scorer, state, (inputs, targets, self.dropout), tie_weights=False)
+        loss: Tensor = functional_call(self.scorer, state, (*batch, self.dropout), tie_weights=False)
         return loss.mean()
 
 
@@ -224,9 +198,7 @@ class _Scorer(nn.Module):
 class _Padding(TorchFunctionMode):
     """Vmap joins the runs' embedding tables into one, in which `padding_idx` spares only the first run's row."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not functional.embedding or kwargs["padding_idx"] is None:
             return func(*args, **kwargs)

@@ -1,7 +1,7 @@
 """What one trial step shows of a module, and whether faster ways to train it agree with a plain step."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from mitrain.learners.networks.criteria import Objective
-from mitrain.learners.networks.engines import RunDropout, Separate, TrainingLoss, Vmapped, drops
+from mitrain.learners.networks.criteria import Objective, TrainingLoss
+from mitrain.learners.networks.engines import RunDropout, Separate, Vmapped, drops
 from mitrain.learners.networks.loading import Batch, joined
 from mitrain.nn.modules import copy_of, perturb_weights, trainable, untrained
 from mitrain.nn.tensors import RandomnessWatcher, gradients_agree, without_cudnn
@@ -53,9 +53,7 @@ class StepProbe(TorchFunctionMode):
     def _recomputed(self, *_: Any) -> None:
         self.recomputes = True
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.dropout |= drops(func, kwargs)
         if func is functional.embedding:
@@ -95,7 +93,7 @@ def vmap_agrees(goal: TrainingLoss, dropout: bool, modules: Sequence[nn.Module],
 
 
 def is_sum_of_terms(goal: TrainingLoss, module: nn.Module, batch: Batch) -> bool:
-    """Whether the batch's gradient is made up of its examples' as `goal.terms` says, as far as can be tried."""
+    """Whether the batch's gradient is made up of its examples' as `goal` says, as far as can be tried."""
     module = copy_of(module).eval()
     perturb_weights(module, 0)
     recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())

@@ -7,14 +7,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from mitrain.errors import InputError
-from mitrain.learners.networks.criteria import check_targets
-from mitrain.learners.networks.engines import TrainingLoss
+from mitrain.learners.networks.criteria import TrainingLoss, check_targets
 from mitrain.learners.networks.loading import Batch, Reader, joined, picked
 from mitrain.nn.backbone import Split
-from mitrain.nn.modules import Factory, fresh
+from mitrain.nn.modules import Factory
 from mitrain.nn.tensors import cut, has_rows_first, leaves, mapped, moved
 from mitrain.randomness import own_globals, seed_globals
 from mitrain.rows import View, as_items, is_dataset, row_count
@@ -29,8 +28,7 @@ class Route:
 
     Attributes:
         runs: How many are trained together.
-        make: Builds what is trained: the user's module, or with a `split` its head.
-        shared: Whether `make` reuses parts, so that its modules must be copied.
+        make: Builds what is trained, with parts of its own: the user's module, or with a `split` its head.
         room: The bytes that a table, or the features of its rows, may take on the device.
         itemwise: Whether each batch is put together from single items.
         holds_features: Whether the features of a run's whole sample are looked up before its first step.
@@ -43,7 +41,8 @@ class Route:
     engine: Literal["dense", "vmap", "separate"] = "separate"
     runs: int = 1
     make: Factory
-    shared: bool
+    device: torch.device
+    transform: Callable[[Any, torch.Generator], Any] | None
     reader: Reader
     room: float
     itemwise: bool
@@ -60,9 +59,6 @@ class Route:
     channels_last: bool = False
     warnings: tuple[str, ...] = ()
 
-    def modules(self, seeds: Sequence[int]) -> list[nn.Module]:
-        return fresh(self.make, seeds, shared=self.shared)
-
     def features(self, inputs: Any) -> Any:
         return inputs if self.split is None else self.split.features(inputs)
 
@@ -71,22 +67,12 @@ class Route:
             check_targets(self.reader.criterion, self.output_shape, targets)
 
 
-Transform = Callable[[Any, torch.Generator], Any]
-
-
 class BatchLoader:
     """Supplies training batches shaped (runs, rows, ...). The `separate` engine gets one run's batch, of any type."""
 
-    def __init__(
-        self,
-        route: Route,
-        transform: Transform | None,
-        samples: Sequence[Any],
-        seeds: Sequence[int],
-        device: torch.device,
-    ) -> None:
-        self.route, self.transform, self.device = route, transform, device
-        self.ready = not route.itemwise and transform is None and (route.split is None or route.holds_features)
+    def __init__(self, route: Route, samples: Sequence[Any], seeds: Sequence[int]) -> None:
+        self.route, device = route, route.device
+        self.ready = not route.itemwise and route.transform is None and (route.split is None or route.holds_features)
         self.rngs = [] if self.ready else [np.random.default_rng([seed, 1]) for seed in seeds]
         self.generators = [torch.Generator(device).manual_seed(int(rng.integers(2**63))) for rng in self.rngs]
         self.items, self.table = None, None
@@ -107,29 +93,30 @@ class BatchLoader:
 
     def __call__(self, rows: NDArray[np.int64]) -> Batch:
         """`rows` are positions in each run's own sample, shaped (runs, batch)."""
+        route, device = self.route, self.route.device
         if self.table is not None:
-            stacked: Batch = picked(self.table, torch.from_numpy(self.places.take(rows + self.starts)).to(self.device))
+            stacked: Batch = picked(self.table, torch.as_tensor(self.places.take(rows + self.starts), device=device))
             if self.ready:
-                return cut(stacked, 0) if self.route.engine == "separate" else stacked
+                return cut(stacked, 0) if route.engine == "separate" else stacked
         batches = []
         with own_globals():
             for run, rng in enumerate(self.rngs):
                 # Datasets and torchvision's transforms draw from the global generators.
                 seed_globals(int(rng.integers(2**32)))
-                inputs, targets = cut(stacked, run) if self.items is None else self._read(self.items[run], rows[run])
-                if self.transform is not None:
-                    inputs = augmented(self.transform, inputs, len(targets), self.generators[run])
-                batches.append((self.route.features(inputs), targets))
-        return batches[0] if self.route.engine == "separate" else joined(torch.stack, batches)
+                if self.items is None:
+                    inputs, targets = cut(stacked, run)
+                else:
+                    items = [self.items[run][row] for row in rows[run].tolist()]
+                    inputs, targets = moved(route.reader.of_items(items), device)
+                    route.check(targets)
+                if route.transform is not None:
+                    inputs = _checked(route.transform(inputs, self.generators[run]), inputs, len(targets))
+                batches.append((route.features(inputs), targets))
+        return batches[0] if route.engine == "separate" else joined(torch.stack, batches)
 
-    def _read(self, items: Any, rows: NDArray[np.int64]) -> Batch:
-        inputs, targets = self.route.reader.of_items([items[row] for row in rows.tolist()])
-        self.route.check(targets)
-        return moved(inputs, self.device), targets.to(self.device)
 
-
-def augmented(transform: Transform, inputs: Any, rows: int, generator: torch.Generator) -> Any:
-    made = transform(inputs, generator)
+def _checked(made: Any, inputs: Any, rows: int) -> Any:
+    """Return what a transform made of some inputs."""
     if has_rows_first(inputs, rows) and not (
         has_rows_first(made, rows) and isinstance(made, Tensor) == isinstance(inputs, Tensor)
     ):

@@ -13,18 +13,19 @@ from torch import Tensor, nn
 from mitrain.data.free_memory import free
 from mitrain.errors import InputError
 from mitrain.learners.descent import Plan
-from mitrain.learners.networks.criteria import NAMED, PerExampleLoss, scoring, terms_of
+from mitrain.learners.networks.criteria import NAMED, TrainingLoss, training_loss
 from mitrain.learners.networks.dense import is_perceptron
-from mitrain.learners.networks.engines import TrainingLoss
 from mitrain.learners.networks.loading import Batch, Collation, Reader, collation_of, item_of, label_of
 from mitrain.learners.networks.optimizers import is_elementwise, needs_closure, optimizer_for
 from mitrain.learners.networks.probes import StepProbe, is_sum_of_terms, vmap_agrees
-from mitrain.learners.networks.route import MOST_SCORED_ROWS, Route, augmented
+from mitrain.learners.networks.route import MOST_SCORED_ROWS, BatchLoader, Route
 from mitrain.learners.networks.settings import Settings, Unstated
 from mitrain.nn.backbone import PROBED_ROWS, ROWS_PER_PASS, Split, split_frozen
 from mitrain.nn.modules import (
     BatchNorm,
+    Factory,
     built,
+    copy_of,
     first_difference,
     for_training,
     fresh,
@@ -38,8 +39,8 @@ from mitrain.nn.modules import (
     untrained,
     uses_batch_statistics,
 )
-from mitrain.nn.tensors import call, close, cut, evaluating, has_rows_first, leaves, mapped, moved, seeded
-from mitrain.randomness import own_globals, seed_globals
+from mitrain.nn.tensors import call, close, evaluating, has_rows_first, leaves, mapped, seeded
+from mitrain.randomness import own_globals
 from mitrain.rows import copied, is_dataset
 
 # On a CPU, batching saves only Python's overhead, and loses once a step's tensors outgrow the cache.
@@ -106,13 +107,14 @@ class _RouteFinder:
 
     def route(self, splits: dict[Any, Split | None], form: str) -> Route:
         learner, plan = self.learner, self.plan
-        pair = fresh(learner.make_module, (0, 1), shared=False)
-        shared, varies = shares_parts(*pair), first_difference(*map(untrained, pair))
-        varies = first_difference(*map(unregistered_state, pair)) or varies
+        # The route is cached for as long as the learner lives, and so must not refer to it.
+        pair = fresh(whole := learner.make_module, (0, 1))
+        make = (lambda: copy_of(whole())) if shares_parts(*pair) else whole
+        varies = first_difference(*map(unregistered_state, pair)) or first_difference(*map(untrained, pair))
         del pair
-        module = placed(for_training(fresh(learner.make_module, [0], shared=shared)[0]), self.device)
+        module = placed(for_training(built(make, 0)), self.device)
         _check_enforceable(learner, module, plan)
-        route = self._plain_route(module, shared)
+        route = self._plain_route(module, make)
         collation = Collation() if learner.collate is None else collation_of(route.reader, self._blocks())
         mixed = learner.collate is not None and collation.in_order
         leak = f"the module's {varies}" if varies else None
@@ -129,8 +131,7 @@ class _RouteFinder:
                 most = min(ROWS_PER_PASS, learner.eval_batch_size or ROWS_PER_PASS)
                 splits[form] = split_frozen(module, inputs, budget_of(learner) / 2, rows_per_pass=most, names=names)
             if (split := splits[form]) is not None:
-                make = learner.make_module
-                route = replace(route, split=split, shared=False, make=lambda: split.head(make()))
+                route = replace(route, split=split, make=lambda: split.head(whole()))
         if names and route.split is None:
             raise InputError(
                 f"The outputs of backbone={learner.backbone!r} cannot be computed once and reused. A backbone must be "
@@ -144,7 +145,7 @@ class _RouteFinder:
             raise InputError(f"engine={learner.engine!r} cannot train this module: it needs {_NEEDS[learner.engine]}.")
         return route if collation.in_order else replace(route, eval_batch_size=1)
 
-    def _plain_route(self, module: nn.Module, shared: bool) -> Route:
+    def _plain_route(self, module: nn.Module, make: Factory) -> Route:
         learner, weight = self.learner, next(iter(trainable(module).values()))
         itemwise = _itemwise(learner, self.sample)
         reader = Reader(
@@ -154,9 +155,7 @@ class _RouteFinder:
             collate=learner.collate,
             **label_of(item_of(self.sample, 0)),
         )
-        _, targets = moved(
-            reader.of_items(self._items(range(2))) if itemwise else reader.batch(self.sample), self.device
-        )
+        _, targets = reader.of_items(self._items(range(2))) if itemwise else reader.batch(self.sample)
         whole = not targets.is_floating_point()
         criterion = learner.criterion or ("cross_entropy" if whole else "squared")
         name = criterion if isinstance(criterion, str) and learner.objective is None else None
@@ -164,27 +163,24 @@ class _RouteFinder:
         if isinstance(score, nn.Module):
             score = copy.deepcopy(score).to(weight.device)
         one_logit = isinstance(score, nn.BCEWithLogitsLoss) and targets[0].numel() == 1
+        goal = TrainingLoss(own, own) if (own := learner.objective) else training_loss(score, targets)
         route = Route(
-            make=learner.make_module,
-            shared=shared,
+            make=make,
+            device=self.device,
+            transform=learner.transform,
             room=budget_of(learner) / 4,
             reader=replace(reader, criterion=name),
             itemwise=itemwise,
-            goal=TrainingLoss(
-                objective=learner.objective or scoring(score),
-                terms=PerExampleLoss(learner.objective) if learner.objective else terms_of(score, targets),
-                clip=learner.clip,
-            ),
+            goal=replace(goal, clip=learner.clip),
             classifies=(whole or one_logit) if name is None else name != "squared",
         )
-        if name is not None:
-            route = replace(route, output_shape=_outputs(module, self._batch(route, range(2))[0]).shape[1:])
-            route.check(targets)
-        return route
+        if name is None:
+            return route
+        return replace(route, output_shape=_outputs(module, self._batch(route, range(2))[0]).shape[1:])
 
     def _fastest(self, route: Route) -> Route:
         learner, plan = self.learner, self.plan
-        module, twin, other = (placed(for_training(each), self.device) for each in route.modules((0, 0, 1)))
+        module, twin, other = (placed(for_training(each), self.device) for each in fresh(route.make, (0, 0, 1)))
         batch = self._batch(route, range(plan.batch_size))
         trial = StepProbe(module, route.goal.objective, batch)
         given = sum(leaf.nbytes for leaf in leaves(batch) if isinstance(leaf, Tensor))
@@ -218,7 +214,7 @@ class _RouteFinder:
         wanted = learner.engine if learner.engine != "auto" or learner.chunk_size == 1 else "dense"
         dense = wanted == "dense" and named and is_perceptron(twin, batch[0])
         # Poisson batches are padded to one width, which must affect no real row's gradient or random draws.
-        by_rows = dense or (learner.clip is not None and route.goal.terms.mass is None and not route.dropout)
+        by_rows = dense or (learner.clip is not None and route.goal.mass is None and not route.dropout)
         if plan.poisson and (not by_rows or learner.transform or route.itemwise):
             return route
         engine: Literal["dense", "vmap"] = "dense" if dense else "vmap"
@@ -269,10 +265,10 @@ class _RouteFinder:
 
     def _padding_matters(self, route: Route, module: nn.Module) -> bool:
         """Whether a row's output depends on the rows that it is collated with, as when a module ignores its mask."""
-        rows = range(min(PROBED_ROWS, self.plan.n))
-        together = _outputs(module, self._batch(route, rows, plain=True)[0])
+        route, rows = replace(route, transform=None), range(min(PROBED_ROWS, self.plan.n))
+        together = _outputs(module, self._batch(route, rows)[0])
         for row in rows:
-            alone = _outputs(module, self._batch(route, [row], plain=True)[0])[0]
+            alone = _outputs(module, self._batch(route, [row])[0])[0]
             # Outputs for each token are compared where they overlap, for padding at either end.
             ends = [together[row]] if alone.ndim < 2 else [together[row][: len(alone)], together[row][-len(alone) :]]
             if not any(close(alone, end) for end in ends):
@@ -286,17 +282,9 @@ class _RouteFinder:
     def _items(self, rows: Sequence[int]) -> list[Any]:
         return [item_of(self.sample, row % self.plan.n) for row in rows]
 
-    def _batch(self, route: Route, rows: Sequence[int], *, plain: bool = False) -> Batch:
-        if route.itemwise:
-            batch = route.reader.of_items(self._items(rows))
-        else:
-            batch = cut(route.reader.batch(self.sample), torch.tensor(rows) % self.plan.n)
-        inputs, targets = moved(batch[0], self.device), batch[1].to(self.device)
-        if self.learner.transform is not None and not plain:
-            inputs = augmented(
-                self.learner.transform, inputs, len(targets), torch.Generator(self.device).manual_seed(0)
-            )
-        return route.features(inputs), targets
+    def _batch(self, route: Route, rows: Sequence[int]) -> Batch:
+        feed = BatchLoader(replace(route, holds_features=False), [self.sample], [0])
+        return feed(np.array([rows]) % self.plan.n)
 
 
 def _batch_sizes(learner: Settings, plan: Plan) -> list[int]:
@@ -351,12 +339,11 @@ def route_for(learner: Settings, sample: Any, plan: Plan, *, verify: bool = True
     known = _KNOWN.get(learner)
     if known is None or verify:
         now = signature(built(learner.make_module, 0))
-        if isinstance(learner.criterion, torch.nn.Module):
+        if isinstance(learner.criterion, nn.Module):
             now["criterion"] = signature(learner.criterion)
         if known is None or first_difference(known.signature, now):
             known = _KNOWN[learner] = _Known(copied(now, objects=False))  # A shared module may change later.
-    with own_globals(), seeded(0, torch.device(learner.device)), torch.enable_grad():
-        seed_globals(0)
+    with own_globals(0), seeded(0, torch.device(learner.device)), torch.enable_grad():
         form = form_of(learner, sample)
         key = form, plan.n, plan.batch_size
         if key not in known.routes:

@@ -25,12 +25,13 @@ from mitrain.learners.networks.optimizers import moved_to, optimizer_for, take_s
 from mitrain.learners.networks.route import BatchLoader, Route
 from mitrain.learners.networks.selection import route_for
 from mitrain.learners.networks.settings import Settings
-from mitrain.learners.networks.trajectory import TorchPathTracker
+from mitrain.learners.networks.trajectory import Engine, TorchPathTracker
 from mitrain.nn.backbone import Split
 from mitrain.nn.modules import (
     copy_of,
     first_difference,
     for_training,
+    fresh,
     placed,
     trainable,
     unregistered_state,
@@ -38,7 +39,7 @@ from mitrain.nn.modules import (
 )
 from mitrain.nn.tensors import call, close, ends_in_probabilities, moved, seeded
 from mitrain.nn.tokens import per_sequence, unpadded
-from mitrain.randomness import own_globals, seed_globals
+from mitrain.randomness import own_globals
 from mitrain.rows import View, as_array, blocks, copied, row_count, take
 
 
@@ -126,9 +127,7 @@ class TrainedModule:
     @contextmanager
     def _scoring(self) -> Iterator[None]:
         """Disable gradients, and seed the global generators so that a random `collate` treats every run alike."""
-        with torch.no_grad(), nullcontext() if self._reader.collate is None else own_globals():
-            if self._reader.collate is not None:
-                seed_globals(0)
+        with torch.no_grad(), nullcontext() if self._reader.collate is None else own_globals(0):
             yield
 
 
@@ -157,21 +156,18 @@ class _Training:
     ) -> None:
         self.learner, self.route, self.plan, self.seeds = learner, route, plan, seeds
         self.views = samples if isinstance(samples[0], View) and route.engine != "separate" and not route.leak else ()
-        self.device = device = torch.device(learner.device)
-        self.feed = BatchLoader(route, learner.transform, samples, [seed.order for seed in seeds], device)
+        self.device = device = route.device
+        self.feed = BatchLoader(route, samples, [seed.order for seed in seeds])
         self.rows = batch_rows([np.random.default_rng(s.order) for s in seeds], plan.n, plan.batch_size, learner.order)
-        self.modules = route.modules([seed.init for seed in seeds])
-        # A stack runs the first module's code for all.
-        for_training(self.modules[0])
-        self.untrained = {name: tensor.clone() for name, tensor in untrained(self.modules[0]).items()}
-        self.loose = unregistered_state(self.modules[0])
-        self.stack = self._stack(self.modules[0])
+        self.modules = fresh(route.make, [seed.init for seed in seeds])
+        first = for_training(self.modules[0])  # A stack runs the first module's code for all.
+        self.untrained = {name: tensor.clone() for name, tensor in untrained(first).items()}
+        self.loose = unregistered_state(first)
+        self.stack = self._stack(first)
         self.sizes = [weight[0].numel() for weight in self.stack.weights]
         self.optimizer = None
         if (make_optimizer := learner._optimizer()) is not None:
-            self.optimizer = moved_to(
-                optimizer_for(make_optimizer, self.modules[0]), self.modules[0], self.stack.leaves
-            )
+            self.optimizer = moved_to(optimizer_for(make_optimizer, first), first, self.stack.leaves)
         # Unused weights get a zero gradient and so still decay: the path bounds need decay to ignore the data.
         self.steps_unused = bool(plan.noise_stds.any()) and (
             self.optimizer is None or takes_plain_steps(self.optimizer, own_rates=learner.lr is None)
@@ -182,7 +178,7 @@ class _Training:
         if plan.noise_stds.any():
             shape = len(seeds), len(plan.step_sizes), plan.kept_entries(sum(self.sizes)) + 1
             self.trace = torch.zeros(shape, dtype=route.reader.dtype, device=device)
-        self.follower = TorchPathTracker(learner, route, plan, seeds, self.feed, self.stack) if plan.ghosts else None
+        self.follower = TorchPathTracker(learner, plan, seeds, self.feed, self.stack) if plan.ghosts else None
 
     def step(self, step: int) -> None:
         self.drawn, self.normals = next(self.rows), None if self.trace is None else next(self.noise)
@@ -190,11 +186,8 @@ class _Training:
         if self.route.engine == "separate":
             # Randomness other than dropout comes from the global generators, which scoring a checkpoint must not move.
             seed = (self.seeds[0].dropout + step) % 2**63
-            with own_globals() if self.route.other_draws else nullcontext():
-                if self.route.other_draws:
-                    seed_globals(seed % 2**32)
-                with seeded(seed, self.device):
-                    self._update(step, batch)
+            with own_globals(seed % 2**32) if self.route.other_draws else nullcontext(), seeded(seed, self.device):
+                self._update(step, batch)
         else:
             self._update(step, batch)
         weights = self.stack.weights
@@ -277,7 +270,7 @@ class _Training:
         network = TrainedModule(module, route.reader, route.classifies, route.eval_batch_size, route.split, together)
         return Trained(network, weights=weights, leak=leak)
 
-    def _stack(self, module: nn.Module) -> Dense | Vmapped | Separate:
+    def _stack(self, module: nn.Module) -> Engine:
         route = self.route
         if route.engine == "dense":
             assert route.reader.criterion is not None
@@ -311,9 +304,8 @@ class _Training:
                 continue
             total = gradient.to_dense().add(leaf.detach(), alpha=decay) if decay else gradient
             # Fused optimizers need a gradient laid out like its weight.
-            leaf.grad = (
-                total if total.is_sparse or total.stride() == leaf.stride() else torch.empty_like(leaf).copy_(total)
-            )
+            alike = total.is_sparse or total.stride() == leaf.stride()
+            leaf.grad = total if alike else torch.empty_like(leaf).copy_(total)
         if self.stack.loss is None:
             return None
         return self.stack.loss + (decay / 2 * _squared_norms(self.stack.weights)[0] if decay else 0)

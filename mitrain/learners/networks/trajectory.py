@@ -10,13 +10,13 @@ from mitrain.learners.descent import Plan, Seeds
 from mitrain.learners.networks.dense import Dense
 from mitrain.learners.networks.engines import Separate, Vmapped
 from mitrain.learners.networks.loading import Batch
-from mitrain.learners.networks.route import BatchLoader, Route
+from mitrain.learners.networks.route import BatchLoader
 from mitrain.learners.networks.settings import Settings
 from mitrain.learners.trajectory import NOT_A_MEAN, PathTracker, Products, Rows, UntrackableError
 from mitrain.nn.modules import copy_of
 from mitrain.notices import Notice
 
-_RANDOM = Notice("random_gradients")
+Engine = Dense | Vmapped | Separate
 # The memory budget allows for the activations of one batch. Fewer rows than this would be slow.
 _FEWEST_ROWS = 32
 
@@ -25,15 +25,8 @@ class TorchPathTracker(PathTracker):
     # A GPU rounds single-precision convolutions to about a thousandth.
     tolerance = 2e-3
 
-    def __init__(
-        self,
-        learner: Settings,
-        route: Route,
-        plan: Plan,
-        seeds: Sequence[Seeds],
-        feed: BatchLoader,
-        stack: Dense | Vmapped | Separate,
-    ) -> None:
+    def __init__(self, learner: Settings, plan: Plan, seeds: Sequence[Seeds], feed: BatchLoader, stack: Engine) -> None:
+        route = feed.route
         self.stack, self.goal, self.mass = stack, route.goal, set[float]()
         self.sizes = [weight[0].numel() for weight in stack.weights]
         factored = sum(sum(weight.shape[1:]) for weight in stack.weights)
@@ -42,15 +35,16 @@ class TorchPathTracker(PathTracker):
             self.rows_at_once = min(self.rows_at_once, max(plan.batch_size, _FEWEST_ROWS))
         if route.leak:
             self.obstacle = Notice("unnoised_state", leak=route.leak)
-        elif (mass := route.goal.terms.mass) and feed.table is not None and len(set(mass(feed.table[1]).tolist())) > 1:
+        elif (mass := route.goal.mass) and feed.table is not None and len(set(mass(feed.table[1]).tolist())) > 1:
             # A rare class of great weight may be in none of the followed rows.
             self.obstacle = NOT_A_MEAN
         elif route.dropout or learner.transform is not None or getattr(plan.ghosts[0], "augments", False):
             # Clipping takes each example alone, unless the batch was mixed, padded or weighted as a whole before that.
-            whole = (learner.transform, learner.collate, route.goal.terms.mass)
-            self.obstacle, self.separable = _RANDOM, learner.clip is not None and all(part is None for part in whole)
+            whole = (learner.transform, learner.collate, route.goal.mass)
+            self.obstacle = Notice("random_gradients")
+            self.separable = learner.clip is not None and all(part is None for part in whole)
         else:
-            self.feeds = feed, BatchLoader(route, None, plan.ghosts, [seed.order for seed in seeds], feed.device)
+            self.feeds = feed, BatchLoader(route, plan.ghosts, [seed.order for seed in seeds])
             if isinstance(stack, Separate):
                 # A module may remember what it sees, and the trained one must never see a held-out row.
                 self.twin = Separate(copy_of(stack.module), route.goal, None)
@@ -75,7 +69,7 @@ class TorchPathTracker(PathTracker):
     def _batch(self, feed: BatchLoader, rows: Rows) -> Batch:
         """Return the batch. Raise if examples differ in weight, since the loss is then no plain mean."""
         inputs, targets = feed(rows)
-        if (mass := self.goal.terms.mass) is not None:
+        if (mass := self.goal.mass) is not None:
             self.mass.update(mass(targets if isinstance(self.stack, Separate) else targets.flatten(0, 1)).tolist())
             if len(self.mass) > 1:
                 raise UntrackableError(NOT_A_MEAN)
