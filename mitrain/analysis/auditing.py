@@ -36,7 +36,6 @@ from mitrain.rows import refuse_extreme
 from mitrain.runs import plans, store
 from mitrain.runs.identity import is_fitted
 from mitrain.runs.runs import Runs
-from mitrain.runs.store import read_arrays
 
 
 def read_runs(source: Path, loss: str | Loss | None) -> Runs:
@@ -53,7 +52,7 @@ def read_runs(source: Path, loss: str | Loss | None) -> Runs:
 
 
 def _read_npz(path: Path, loss: str | Loss | None) -> Runs:
-    arrays = read_arrays(path)
+    arrays = store.read_arrays(path)
     if not {"masks", "losses"} <= set(arrays):
         raise InputError(
             f"{path} holds {', '.join(arrays) or 'nothing'}, but a report needs masks and losses. Save them by name: "
@@ -83,8 +82,6 @@ Intervals = Literal["population", "rerun"]
 # What the mean of a named loss obeys, although single losses may be larger.
 _MEAN_LIMITS = dict.fromkeys(("squared", "absolute", "log", "next_token"), (0.0, math.inf))
 _MEAN_LIMITS["balanced_zero_one"] = (0.0, 1.0)
-
-_NO_TAIL_CONDITION = Notice("unknown_tails")
 
 
 def audit(
@@ -148,27 +145,8 @@ def audit(
         n_jobs: Worker processes; -1 for all cores. By default all cores once the work is worth starting them.
         store: A folder that keeps each run as it finishes. The same call resumes from it.
     """
-    options = analysis_options(confidence, estimator, theorems, intervals, quantities)
-    runs = rerun(
-        learner,
-        data,
-        n=n,
-        budget=budget,
-        loss=loss,
-        scoring=scoring,
-        groups=groups,
-        fit_params=fit_params,
-        statistic=statistic,
-        record=record,
-        n_supersamples=n_supersamples,
-        n_masks=n_masks,
-        n_resamples=n_resamples,
-        designs=designs,
-        smoothing=smoothing,
-        seed=seed,
-        n_jobs=n_jobs,
-        store=store,
-    )
+    given, options = dict(locals()), analysis_options(confidence, estimator, theorems, intervals, quantities)
+    runs = rerun(**{name: value for name, value in given.items() if name not in options})
     if hasattr(learner, "get_params") and is_fitted(last_step(learner)):
         runs = replace(runs, setup=replace(runs.setup, notes=(*runs.setup.notes, Notice("retrains_clones"))))
     return analyze(runs, scoring=scoring, **options)
@@ -289,18 +267,13 @@ def analysis_options(
     own = tuple(quantities) if isinstance(quantities, Iterable) else (quantities,)
     if not all(isinstance(each, Quantity) for each in own):
         raise InputError(Notice("not_quantities"))
-    return {
-        "quantities": own,
-        "confidence": confidence,
-        "estimator": estimator,
-        "intervals": intervals,
-        "theorems": checked_theorems(theorems, [each.key for each in own]),
-    }
+    checked = {"quantities": own, "theorems": checked_theorems(theorems, [each.key for each in own])}
+    return checked | {"confidence": confidence, "estimator": estimator, "intervals": intervals}
 
 
 def _state_tails(loss: LossFacts, findings: Findings) -> None:
     if loss.sigma is None:
-        findings.provide("sigma", _NO_TAIL_CONDITION)
+        findings.provide("sigma", Notice("unknown_tails"))
     else:
         source = "as stated" if loss.sigma == loss.sub_gaussian else "by its range"
         findings.provide("sigma", loss.sigma, f"the loss is sub-Gaussian with σ = {loss.sigma:.4g}, {source}")

@@ -73,14 +73,8 @@ def collect_finished(header: Header, layout: Layout, outcomes: Mapping[Run, Outc
     if not part.count:
         raise StoreError(f"Too few runs have finished for a report. Missing: {listed(missing)}. Train those first.")
     if missing:
-        note = Notice(
-            "unfinished",
-            finished=layout.count - len(missing),
-            count=layout.count,
-            used=part.count,
-            missing=listed(missing),
-        )
-        header = header.warning(note)
+        counts = {"finished": layout.count - len(missing), "count": layout.count, "used": part.count}
+        header = header.warning(Notice("unfinished", **counts, missing=listed(missing)))
     return collect(header, part, outcomes)
 
 
@@ -180,9 +174,7 @@ def _leak(found: Sequence[Arrays], with_output: Sequence[Arrays]) -> str | None:
     if _varies(with_output, "noise_std"):
         return "the noise level, which differs between runs"
     for name in ("weights", *_BEFORE_NOISE):
-        if (
-            any(name in arrays for arrays in with_output)
-            and len({np.shape(arrays.get(name, ())) for arrays in with_output}) > 1
-        ):
+        shapes = {np.shape(arrays.get(name, ())) for arrays in with_output}
+        if len(shapes) > 1:
             return "the size of the output, which differs between runs"
     return None

@@ -23,7 +23,6 @@ import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
 from joblib.externals.loky import ProcessPoolExecutor
 from joblib.parallel import get_active_backend
-from numpy.typing import NDArray
 
 from mitrain.data.free_memory import free
 from mitrain.designs.design import Outcome, Run
@@ -33,7 +32,7 @@ from mitrain.randomness import one_thread, own_globals, unseeded_libraries
 from mitrain.redaction import without_secrets
 from mitrain.runs.identity import flattened
 from mitrain.runs.memory import most_workers
-from mitrain.runs.workers import OwnGenerators, ProcessSettings, end_with, pickled
+from mitrain.runs.workers import OwnGenerators, Packed, ProcessSettings, end_with, pickled
 
 # Long enough to hide a task's overhead, short enough that a crash loses little.
 _TASK_SECONDS = 0.15
@@ -158,9 +157,7 @@ class Executor:
     def in_new_process(self, runs: Sequence[Run]) -> dict[Run, Outcome]:
         """The outcomes from a process that is started for them, or none if the job cannot be done there."""
         with suppress(Exception), ProcessPoolExecutor(1, initializer=end_with, initargs=(os.getpid(),)) as pool:
-            packed = np.frombuffer(
-                pickled((self.job, ProcessSettings.here(local=True)), {}, may_import=False), dtype=np.uint8
-            )
+            packed = pickled((self.job, ProcessSettings.here(local=True)), {}, may_import=False)
             return dict(pool.submit(_work, self._token, packed, runs, sys.path).result().outcomes)
         return {}
 
@@ -218,11 +215,10 @@ class Executor:
                 first.error.add_note(f"In the worker:\n{first.trace}")
             raise first.error from first.cause
 
-    def _packed(self) -> NDArray[np.uint8] | None:
-        """The job as one array, which joblib memory-maps instead of copying it into every task."""
+    def _packed(self) -> Packed | None:
         try:
             job = self.job, ProcessSettings.here(local=self.cluster is None)
-            return np.frombuffer(pickled(job, self.job.code(), may_import=self.n_jobs is not None), dtype=np.uint8)
+            return pickled(job, self.job.code(), may_import=self.n_jobs is not None)
         except Exception as error:
             if self.n_jobs is None:
                 return None
@@ -236,9 +232,7 @@ class Executor:
             warnings.warn(Notice("fewer_workers", most=most, wanted=wanted), stacklevel=1)
         return min(most, wanted)
 
-    def _from_workers(
-        self, packed: NDArray[np.uint8], tasks: Iterator[Sequence[Run]], count: int
-    ) -> Generator[_Result]:
+    def _from_workers(self, packed: Packed, tasks: Iterator[Sequence[Run]], count: int) -> Generator[_Result]:
         # joblib's multiprocessing backend cannot hand results over as they come, so loky stands in for it.
         options = {"backend": "loky", "initializer": end_with, "initargs": (os.getpid(),)} if _is_local() else {}
         parallel = Parallel(n_jobs=count, batch_size=1, return_as="generator_unordered", **options)
@@ -249,7 +243,7 @@ class Executor:
         except BrokenExecutor as error:
             raise RunError(Notice("worker_died")) from error
 
-    def _from_cluster(self, packed: NDArray[np.uint8] | None, tasks: Sequence[Sequence[Run]]) -> Generator[_Result]:
+    def _from_cluster(self, packed: Packed | None, tasks: Sequence[Sequence[Run]]) -> Generator[_Result]:
         """joblib would scatter the job, and scattered data dies with its worker. As a task, Dask can make it again."""
         from distributed import KilledWorker, as_completed
 
@@ -288,9 +282,8 @@ def check_n_jobs(n_jobs: Any) -> None:
         raise InputError(Notice("bad_n_jobs", value=n_jobs))
 
 
-def _work(token: str, packed: NDArray[np.uint8], runs: Sequence[Run], paths: Sequence[str] = ()) -> _Result:
-    unpacked = _unpacked.get(token)
-    if unpacked is None:
+def _work(token: str, packed: Packed, runs: Sequence[Run], paths: Sequence[str] = ()) -> _Result:
+    if (unpacked := _unpacked.get(token)) is None:
         # A worker may be older than the last change to the import path.
         sys.path += [path for path in paths if path not in sys.path]
         try:

@@ -198,25 +198,19 @@ def _hashed(content: bytes) -> str:
 def learner_name(learner: Any) -> str:
     """A name for reports. It shows no text that objects of the user's own classes hold, since any may be a secret."""
     name = describe(learner)
-    own = [
-        vars(part) for part in reachable(learner).values() if not is_library(type(part)) and hasattr(part, "__dict__")
-    ]
+    objects = (part for part in reachable(learner).values() if not is_library(type(part)))
+    own = [vars(part) for part in objects if hasattr(part, "__dict__")]
     holders = [part for part in reachable(own).values() if isinstance(part, dict | list | tuple)]
     items = (item for part in holders for item in (part.values() if isinstance(part, dict) else part))
-    for text in sorted(
-        {item for item in items if isinstance(item, str) and item and item in name}, key=len, reverse=True
-    ):
+    shown = {item for item in items if isinstance(item, str) and item and item in name}
+    for text in sorted(shown, key=len, reverse=True):
         # A word that is followed by ( or = names a class or a setting.
         name = re.sub(rf"""(?<!\w)(['"]?){re.escape(text)}\1(?![\w(=])""", HIDDEN, name)
     return shareable(name)
 
 
-# Ends the path of a model's state.
-FIT = "'s fit"
-
-
-# Ends the state of an estimator that is yet to be fitted.
-UNFITTED = ", unfitted"
+# The ending of the path of a model's state, and that of the state of an estimator that is yet to be fitted.
+FIT, UNFITTED = "'s fit", ", unfitted"
 
 
 def model_states(described: Mapping[str, Any]) -> Identity:

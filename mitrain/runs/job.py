@@ -14,7 +14,7 @@ from mitrain.data.adapters import Estimator, FitParams
 from mitrain.data.learner import BatchedFit, DivergenceError, Output, Paired, checkpoints, flat_numbers
 from mitrain.data.replay import Replay, watching
 from mitrain.data.sources import Examples, Source, Table
-from mitrain.designs.design import TEST, Arrays, Design, Draw, Outcome, Run
+from mitrain.designs.design import TEST, Design, Draw, Outcome, Run
 from mitrain.designs.layout import Layout
 from mitrain.designs.resample import Resample
 from mitrain.designs.supersample import Supersample
@@ -32,41 +32,6 @@ PAIRED_MASKS, PAIRED_RUNS = 2, 10
 _GHOSTS = TEST + 1
 # So many runs of a user's sampler are trained three more times, to check its posterior.
 _CHECKED_POSTERIORS = 200
-
-
-def paired(
-    samples: list[Any], runs: Sequence[Run], draws: Sequence[Draw], *, fit: Any, layout: Layout, source: Source
-) -> list[Any]:
-    """Return the samples, with ghosts for the runs that are followed."""
-    # Groups differ in size, so one cannot stand in for another row by row.
-    if isinstance(source, Table) and source.groups is not None:
-        return samples
-
-    def ghost(run: Run, draw: Draw) -> Any:
-        with own_globals():
-            examples, seed = _ghosts(layout[run.design], run, draw, source)
-            return examples.for_training(fit, seed)
-
-    found = Paired(samples)
-    found.ghosts = {at: partial(ghost, run, draws[at]) for at, run in enumerate(runs) if _followed(run, layout)}
-    return found
-
-
-def _followed(run: Run, layout: Layout) -> bool:
-    """The first runs of the leading design are, and those of a resample design at an n of its own."""
-    design = layout[run.design]
-    own = design is layout.lead or (isinstance(design, Resample) and design.n != layout.lead.n)
-    early = run.sample < PAIRED_RUNS if run.mask is None else run.mask < PAIRED_MASKS
-    return own and early and not run.repeat and type(design).ghosts is not Design.ghosts
-
-
-def _ghosts(design: Design, run: Run, draw: Draw, source: Source) -> tuple[Examples, int]:
-    """Return a stand-in for each training example, and a seed for their augmentation."""
-    rng = design.rng(_GHOSTS, run.sample, run.mask or 0)
-    examples = design.ghosts(draw, source, rng) or source.select((draw.training.positions.size,), rng, distinct=False)
-    return examples, int(rng.integers(2**32))
-
-
 _FOR_DEVELOPERS = (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning)
 # A large draw from a sampling function shows a change in its rare events.
 _FEW_ROWS, _MANY_ROWS = 64, 2000
@@ -120,7 +85,7 @@ class TrainingJob(Job):
         designs, draws = [self.layout[run.design] for run in runs], [self._draw(run) for run in runs]
         seeds = [design.run_seed(run) for design, run in zip(designs, runs, strict=True)]
         samples = [draw.training.for_training(self.fit, seed) for draw, seed in zip(draws, seeds, strict=True)]
-        samples = paired(samples, runs, draws, fit=self.fit, layout=self.layout, source=self.source)
+        samples = self._paired(samples, runs, draws)
         rngs = [np.random.default_rng(seed) for seed in seeds]
         outcomes: list[Outcome] = [[] for _ in runs]
         seed_globals(seeds[0])
@@ -152,8 +117,9 @@ class TrainingJob(Job):
         if said := {_summary(warning) for warning in caught if not issubclass(warning.category, _FOR_DEVELOPERS)}:
             for outcome in outcomes:
                 outcome[-1]["warnings"] = np.array(sorted(said)[:5])
-        for run, draw, outcome in zip(runs, draws, outcomes, strict=True):
-            outcome[-1] |= self._drawn(run, draw)
+        for run, design, draw, outcome in zip(runs, designs, draws, outcomes, strict=True):
+            rows = design.rows(run, draw.scored_positions()) if isinstance(self.source, Table) else None
+            outcome[-1] |= {name: array for name, array in (("mask", draw.mask), ("rows", rows)) if array is not None}
         return dict(zip(runs, outcomes, strict=True))
 
     def _replay(self, run: Run, draw: Draw, seed: int) -> Replay:
@@ -161,20 +127,43 @@ class TrainingJob(Job):
             sample = examples.for_training(self.fit, seed)
             return checkpoints(self.fit(sample, np.random.default_rng(seed), **self.params.of(examples)))
 
-        def ghosts() -> Examples:
-            return _ghosts(self.layout[run.design], run, draw, self.source)[0]
+        losses, followed = self.recorder.losses, self._followed(run)
+        return Replay(train, losses, draw.training, lambda: self._ghosts(run, draw)[0], seed, followed)
 
-        return Replay(train, self.recorder.losses, draw.training, ghosts, seed, _followed(run, self.layout))
+    def _paired(self, samples: list[Any], runs: Sequence[Run], draws: Sequence[Draw]) -> list[Any]:
+        """Return the samples, with ghosts for the runs that are followed."""
+        # Groups differ in size, so one cannot stand in for another row by row.
+        if isinstance(self.source, Table) and self.source.groups is not None:
+            return samples
+
+        def ghost(run: Run, draw: Draw) -> Any:
+            with own_globals():
+                examples, seed = self._ghosts(run, draw)
+                return examples.for_training(self.fit, seed)
+
+        found = Paired(samples)
+        found.ghosts = {at: partial(ghost, run, draws[at]) for at, run in enumerate(runs) if self._followed(run)}
+        return found
+
+    def _followed(self, run: Run) -> bool:
+        """The first runs of the leading design are, and those of a resample design at an n of its own."""
+        design, lead = self.layout[run.design], self.layout.lead
+        own = design is lead or (isinstance(design, Resample) and design.n != lead.n)
+        early = run.sample < PAIRED_RUNS if run.mask is None else run.mask < PAIRED_MASKS
+        return own and early and not run.repeat and type(design).ghosts is not Design.ghosts
+
+    def _ghosts(self, run: Run, draw: Draw) -> tuple[Examples, int]:
+        """Return a stand-in for each training example, and a seed for their augmentation."""
+        design, shape = self.layout[run.design], (draw.training.positions.size,)
+        rng = design.rng(_GHOSTS, run.sample, run.mask or 0)
+        examples = design.ghosts(draw, self.source, rng) or self.source.select(shape, rng, distinct=False)
+        return examples, int(rng.integers(2**32))
 
     def _draw(self, run: Run) -> Draw:
         design = self.layout[run.design]
         if run.design not in self._pools or self._pools[run.design][0] != run.sample:
             self._pools[run.design] = run.sample, design.pool(run, self.source)
         return design.draw(run, self._pools[run.design][1], self.source)
-
-    def _drawn(self, run: Run, draw: Draw) -> Arrays:
-        rows = self.layout[run.design].rows(run, draw.scored_positions()) if isinstance(self.source, Table) else None
-        return {name: array for name, array in (("mask", draw.mask), ("rows", rows)) if array is not None}
 
     def _results(
         self, samples: list[Any], rngs: list[np.random.Generator], first: Draw
@@ -186,9 +175,8 @@ class TrainingJob(Job):
             yield 0, step, result
 
     def _error(self, run: Run, cause: BaseException) -> MitrainError:
-        where = (
-            f"{run} (run seed {self.layout[run.design].run_seed(run)}, from the audit's seed {self.layout.lead.seed})"
-        )
+        seed = self.layout[run.design].run_seed(run)
+        where = f"{run} (run seed {seed}, from the audit's seed {self.layout.lead.seed})"
         if type(cause).__name__ == "InvalidParameterError":  # scikit-learn's, which it does not export
             return InputError(str(cause))
         if isinstance(cause, InputError | MissingExtraError):

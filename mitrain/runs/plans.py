@@ -65,11 +65,8 @@ def plan(
     related += () if counted else copied_rows(table)
     for warning in related:
         warnings.warn(warning, stacklevel=2)
-    sizes: dict[str, Any] = {
-        "n_supersamples": n_supersamples,
-        "n_masks": n_masks,
-        "n_resamples": whole("n_resamples", n_resamples, least=0),
-    }
+    sizes: dict[str, Any] = {"n_supersamples": n_supersamples, "n_masks": n_masks}
+    sizes["n_resamples"] = whole("n_resamples", n_resamples, least=0)
     layout = make_layout(table.size, "rows" if groups is None else "groups", n=n, seed=seed, budget=budget, **sizes)
     n = layout.lead.n
     if layout.count > MOST_JOBS or layout.count * n > MOST_EXAMPLES:

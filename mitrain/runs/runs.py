@@ -27,32 +27,6 @@ from mitrain.rows import storable
 AT_OTHER_N = "at_other_n"
 
 
-def checked(
-    masks: ArrayLike,
-    losses: ArrayLike,
-    predictions: ArrayLike | None,
-    loss: str | Loss | None,
-    scores: ArrayLike | None = None,
-) -> tuple[SupersampleRuns, LossFacts, tuple[Notice, ...], float | None]:
-    """The record, what is known of its loss, notes on that, and the share of losses that were clipped."""
-    bits, values = numbers(masks, "masks"), numbers(losses, "losses")
-    if bits.ndim != 3 or values.shape != (*bits.shape, 2) or not bits.size:
-        raise InputError(
-            f"masks has shape {bits.shape} and losses {values.shape}. They must be (K, M, n) and (K, M, n, 2), for K "
-            "supersamples of n pairs under M masks; for one supersample, add a first axis with [None]."
-        )
-    if not np.isin(bits, (0, 1)).all():
-        raise InputError("masks must hold only 0 and 1: the column of each pair that was trained on.")
-    facts, notes = stated_facts(loss, values)
-    kept = limited(values, facts)
-    _check_fair(bits)
-    guesses = None if predictions is None else prediction_codes(storable(predictions), values.shape)
-    record = SupersampleRuns(n=bits.shape[2], masks=bits.astype(np.uint8), losses=kept, predictions=guesses)
-    if scores is not None:
-        record = replace(record, scores=checked_scores(numbers(scores, "scores"), values.shape))
-    return record, facts, notes, float(np.mean(kept != values)) if facts.clipped else None
-
-
 def _check_fair(masks: Floats) -> None:
     """Every theorem needs independent fair bits. Six standard deviations leave no doubt."""
     if masks.shape[1] == 2 ** min(masks.shape[2], 62) == len(np.unique(masks[0], axis=0)):
@@ -251,6 +225,22 @@ class Runs:
         `loss` says what is known of the losses, such as `Loss("hinge", range=(0, 2))` or `"zero_one"`. `scores` has for
         each loss the probability of the label, its logit, or in regression the residual.
         """
-        record, facts, notes, clipped = checked(masks, losses, predictions, loss, scores)
+        bits, values = numbers(masks, "masks"), numbers(losses, "losses")
+        if bits.ndim != 3 or values.shape != (*bits.shape, 2) or not bits.size:
+            raise InputError(
+                f"masks has shape {bits.shape} and losses {values.shape}. They must be (K, M, n) and (K, M, n, 2), for "
+                "K supersamples of n pairs under M masks; for one supersample, add a first axis with [None]."
+            )
+        if not np.isin(bits, (0, 1)).all():
+            raise InputError("masks must hold only 0 and 1: the column of each pair that was trained on.")
+        facts, notes = stated_facts(loss, values)
+        kept = limited(values, facts)
+        _check_fair(bits)
+        guesses = None if predictions is None else prediction_codes(storable(predictions), values.shape)
+        given = None if scores is None else checked_scores(numbers(scores, "scores"), values.shape)
+        record = SupersampleRuns(
+            n=bits.shape[2], masks=bits.astype(np.uint8), losses=kept, predictions=guesses, scores=given
+        )
         setup = Setup.elsewhere(data="given losses", n=record.n, loss=facts, notes=notes)
+        clipped = float(np.mean(kept != values)) if facts.clipped else None
         return Runs(setup=setup, designs={"supersample": record}, clipped_fraction=clipped)

@@ -39,21 +39,12 @@ def progress() -> Iterator[Callable[..., None]]:
         yield show
 
 
-# The arrays of a run that are held against a new training. Digests are not, since rounding changes them, and nor are
-# the learner's own records, which may hold a time or a host.
-_COMPARED: tuple[str, ...] = (
-    "losses",
-    "train",
-    "test",
-    "gap",
-    "scores",
-    "predictions",
-    "weights",
-    "before_noise",
-    "noise_std",
-    "step",
+# How the names begin of the arrays that are held against a new training. Digests are not, since rounding changes them,
+# and nor are the learner's own records, which may hold a time or a host.
+_COMPARED = (
+    *("losses", "train", "test", "gap", "scores", "predictions", "weights", "before_noise", "noise_std", "step"),
+    *("statistic", "per_example.", "entropy", "rademacher", "prior_kl"),
 )
-_COMPARED += ("statistic", "per_example.", "train_losses", "test_losses", "entropy", "rademacher", "prior_kl")
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-3, 1e-6
 # Even the worst nondeterminism makes one run look changed only about one time in ten, so several must.
 _MOST_RUNS, _RUNS_TO_REFUSE, _REPEATS = 8, 4, 4

@@ -65,9 +65,8 @@ def write_manifest(path: Path, setup: Setup, layout: Layout, **more: Any) -> Non
 
 def write_examples(directory: Path, header: Header) -> None:
     named = {"index": header.index, "labels": header.labels, "groups": header.groups}
-    write_arrays(
-        directory / EXAMPLES, {name: array for name, array in named.items() if array is not None}, durable=True
-    )
+    known = {name: array for name, array in named.items() if array is not None}
+    write_arrays(directory / EXAMPLES, known, durable=True)
 
 
 def read_manifest(path: Path) -> tuple[Setup, Layout, dict[str, Any]]:
@@ -254,9 +253,8 @@ def read_store(directory: Path) -> Runs:
 def _prepared(directory: Path, header: Header, layout: Layout, identity: Identity, function: str) -> Store:
     if (directory / MANIFEST).exists():
         store = _matching(directory, header, identity, function)
-        if changed := [
-            name for name, was in store.setup.versions.items() if header.setup.versions.get(name, was) != was
-        ]:
+        now = header.setup.versions
+        if changed := [name for name, was in store.setup.versions.items() if now.get(name, was) != was]:
             warnings.warn(Notice("other_versions", directory=directory, libraries=", ".join(changed)), stacklevel=2)
         # The name on file may show a secret that only the learner itself gives away as one.
         renewed = {name: getattr(header.setup, name) for name in ("learner", "facts", "arguments")}
@@ -269,10 +267,8 @@ def _prepared(directory: Path, header: Header, layout: Layout, identity: Identit
         (directory / _RUNS).mkdir(exist_ok=True)
         write_examples(directory, header)
         if drafts := sorted((directory / _RUNS).glob(f"*{UNFINISHED}")):
-            warnings.warn(
-                Notice("half_written", directory=directory, names=listed([d.name.split(".")[0] for d in drafts])),
-                stacklevel=2,
-            )
+            names = listed([draft.name.split(".")[0] for draft in drafts])
+            warnings.warn(Notice("half_written", directory=directory, names=names), stacklevel=2)
         for draft in drafts:
             draft.unlink()
     return store

@@ -22,11 +22,14 @@ from typing import Any, ClassVar
 import cloudpickle
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
 from mitrain.notices import Notice
 from mitrain.rows import is_torch
 from mitrain.runs.identity import Identity, flattened, is_library, reachable
 
+# A pickle as an array, which joblib memory-maps instead of copying it into every task.
+Packed = NDArray[np.uint8]
 _SECONDS_BETWEEN_LOOKS = 0.5
 # torch's settings, each an attribute or a getter and its setter, with the value that a fresh process has.
 # Setting one may change those below it.
@@ -49,13 +52,7 @@ _TORCH_SETTINGS = {
 # Every run seeds these, and a copy would escape that. Bound methods and scipy's distributions refer to them.
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand")
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-_GENERATORS = (
-    np.random.Generator,
-    np.random.RandomState,
-    np.random.BitGenerator,
-    np.random.SeedSequence,
-    random.Random,
-)
+_GENERATORS = np.random.Generator | np.random.RandomState | np.random.BitGenerator | np.random.SeedSequence
 _CACHED = type(lru_cache(abs))
 
 
@@ -184,7 +181,7 @@ class OwnGenerators:
 def _is_own_generator(value: Any) -> bool:
     if id(value) in _Pickler.generators or isinstance(value, random.SystemRandom):
         return False
-    return isinstance(value, _GENERATORS) or is_torch(value, "Generator")
+    return isinstance(value, _GENERATORS | random.Random) or is_torch(value, "Generator")
 
 
 def _state(generator: Any) -> bytes:
@@ -231,17 +228,17 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return lru_cache(**parameters)(function)
 
 
-def pickled(value: Any, code: Mapping[str, Any], *, may_import: bool) -> bytes:
+def pickled(value: Any, code: Mapping[str, Any], *, may_import: bool) -> Packed:
     """A pickle of the value, the generators in it, and what a worker must find of `code` in modules that it imports.
 
     Pickle `value` with the user's modules by value, since a worker may lack them or hold a stale version.
     """
 
-    def dumped(expected: Identity) -> bytes:
+    def dumped(expected: Identity) -> Packed:
         buffer = io.BytesIO()
         pickler = _Pickler(buffer)
         pickler.dump((value, pickler.own_generators, expected))  # The list is full when its turn comes.
-        return buffer.getvalue()
+        return np.frombuffer(buffer.getvalue(), dtype=np.uint8)
 
     registered = cloudpickle.list_registry_pickle_by_value()
     own = [module for module in _own_modules() if module.__name__ not in registered]
@@ -255,8 +252,5 @@ def pickled(value: Any, code: Mapping[str, Any], *, may_import: bool) -> bytes:
         if not may_import:
             raise
         by_name = dumped(flattened(code))
-        warnings.warn(
-            Notice("modules_imported_by_workers", error=error),
-            stacklevel=1,
-        )
+        warnings.warn(Notice("modules_imported_by_workers", error=error), stacklevel=1)
         return by_name
