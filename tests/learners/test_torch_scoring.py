@@ -8,7 +8,7 @@ from torch import nn
 import mitrain
 from mitrain.data.sources import Table
 from mitrain.learners import TorchSGD
-from mitrain.learners.networks import dense, engines
+from mitrain.learners.networks import dense, engines, products
 from mitrain.learners.networks.loading import Reader
 from mitrain.rows import View, row_count
 
@@ -119,9 +119,10 @@ def test_rows_and_products_stay_on_the_device():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("settings", [{}, {"weight_decay": 0.1}, {"optimizer": torch.optim.Adam, "lr": 0.01}])
-def test_onednn_trains_what_a_module_alone_does(settings, monkeypatch):
-    monkeypatch.setattr(dense, "_ONEDNN_IS_FASTER", True)
-    monkeypatch.setattr(dense, "_LARGE_PRODUCT", 0)
+@pytest.mark.parametrize("by_numpy", [True, False])
+def test_other_libraries_products_train_what_a_module_alone_does(settings, by_numpy, monkeypatch):
+    for name, value in {"_MKL_LAGS": True, "_NUMPY_LEADS": by_numpy, "_LARGE_PRODUCT": 0}.items():
+        monkeypatch.setattr(products, name, value)
 
     def make():
         return nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 7, bias=False), nn.ELU(), nn.Linear(7, 3))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mitrain.learners.networks.engines import stack
+from mitrain.learners.networks.products import add_products
 from mitrain.nn.modules import trainable
 
 # Those that treat each number on its own, and have neither weights nor randomness.
@@ -52,37 +53,17 @@ def _flattens(module: nn.Module) -> bool:
     return type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1)
 
 
-# MKL, torch's BLAS, uses AVX-512 only on Intel's processors. On AMD's, oneDNN's large products are twice as fast.
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()
-_ONEDNN_IS_FASTER = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and torch.backends.mkl.is_available()
-# Below this many multiplications, calling oneDNN for each run costs more than it saves.
-_LARGE_PRODUCT = 2**22
-
-
-def add_products(onto: Tensor, left: Tensor, right: Tensor, *, keep: float = 1, rate: float = 1) -> Tensor:
-    """Set each matrix of `onto` to keep × itself + rate × left @ right."""
-    gains = _ONEDNN_IS_FASTER and left.shape[1] * left.shape[2] * right.shape[2] >= _LARGE_PRODUCT
-    if not (gains and left.is_cpu and left.dtype == torch.float32 and torch.backends.mkldnn.enabled):
-        return onto.baddbmm_(left, right, beta=keep, alpha=rate)
-    for own, first, second in zip(onto, left, right.mT, strict=True):
-        product = torch.ops.mkldnn._linear_pointwise(first, second, None, "none", [], "")
-        if keep:
-            (own if keep == 1 else own.mul_(keep)).add_(product, alpha=rate)
-        else:
-            torch.mul(product, rate, out=own)
-    return onto
-
-
 def _affine(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    output = weight.new_empty(*weight.shape[:2], inputs.shape[2])
-    return add_products(output.zero_() if bias is None else output.copy_(bias), weight, inputs)
+    output = add_products(weight.new_empty(*weight.shape[:2], inputs.shape[2]), weight, inputs, keep=0)
+    return output if bias is None else output.add_(bias)
 
 
 def _activated(layer: nn.Module, inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Return the activation's output, and a function from the gradient there to that at its input."""
     if type(layer) is nn.Tanh and inputs.is_cpu and inputs.itemsize >= 4:
         # Numpy's is vectorized on every processor, and up to ten times as fast as torch's.
-        np.tanh(inputs.numpy(), out=inputs.numpy())
+        with np.errstate(all="ignore"):
+            np.tanh(inputs.numpy(), out=inputs.numpy())
         return inputs, partial(torch.ops.aten.tanh_backward, output=inputs)
     inputs.requires_grad_()
     with torch.enable_grad():
@@ -130,7 +111,7 @@ class Dense:
         output = _affine(*self.layers[-1], incoming[-1])
         signals = [self._output_signal(output, targets.reshape(*inputs.shape[:2], -1).mT)]
         for (weight, _), backward in zip(self.layers[:0:-1], backwards[::-1], strict=True):
-            signals.insert(0, backward(weight.mT.bmm(signals[0])))
+            signals.insert(0, backward(_affine(weight.mT, None, signals[0])))
         if self.clip is not None:
             # One example's gradient is an outer product, so its norm is a product of norms (Goodfellow 2015).
             squares = [
