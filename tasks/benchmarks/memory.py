@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import sys
 import tracemalloc
+from collections.abc import Iterator
 from unittest.mock import patch
 
 import numpy as np
 
 import mitrain
 from mitrain.runs import memory
+from tasks.output import print_table
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(10_000, 3))
@@ -71,7 +73,7 @@ CASES = {
 }
 
 
-def main() -> None:
+def rows() -> Iterator[tuple[str, float, float]]:
     needed, expected = memory.needed, []
     for name, (fit, data, options) in CASES.items():
         if not all(word in name for word in sys.argv[1:]):
@@ -84,8 +86,8 @@ def main() -> None:
             mitrain.audit(fit, data, n_jobs=1, **options)
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-        print(f"{name}: peak {peak / 1e6:.0f} MB, expected {expected[-1] / peak:.2f} times that", flush=True)
+        yield name, round(peak / 1e6), expected[-1] / peak
 
 
 if __name__ == "__main__":
-    main()
+    print_table(["Workload", "Peak, MB", "Estimate over peak"], rows())

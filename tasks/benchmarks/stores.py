@@ -1,6 +1,6 @@
-"""Measures what an audit adds to its trainings, and that a store survives being killed.
+"""Measures what workers gain and what a store costs, and that a store survives being killed.
 
-python -m tasks.benchmarks.stores [overhead] [workers] [kills] [growth] [large] [table]
+python -m tasks.benchmarks.stores [workers] [kills] [growth] [large] [table]
 """
 
 from __future__ import annotations
@@ -14,19 +14,17 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
-from sklearn.datasets import load_digits
-from sklearn.ensemble import RandomForestClassifier
-from threadpoolctl import threadpool_limits
 
 import mitrain
+from tasks.output import print_table
 
+Rows = Iterator[tuple[str, str]]
 MITRAIN = [sys.executable, "-m", "mitrain"]
 KILLED_TASK = """
 import os, time, numpy as np
@@ -46,37 +44,17 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def command(*arguments: Any) -> tuple[float, float]:
-    """The seconds and the peak GB of one mitrain command."""
+def command(*arguments: Any) -> str:
+    """The time and the peak memory of one mitrain command."""
     start = time.perf_counter()
     process = subprocess.Popen([*MITRAIN, *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"mitrain {arguments[0]} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1e6
+    return f"{time.perf_counter() - start:.1f} s and {usage.ru_maxrss / 1e6:.2f} GB"
 
 
-def overhead(folder: Path) -> None:
-    inputs, labels = load_digits(return_X_y=True)
-    forest, rng = RandomForestClassifier(25), np.random.default_rng(0)
-
-    def bare() -> None:
-        # The audit's 150 supersample runs predict on 2n rows, and its 32 resample runs on the whole table.
-        for evaluated in [600] * 150 + [len(labels)] * 32:
-            rows = rng.permutation(len(labels))
-            clone(forest).fit(inputs[rows[:300]], labels[rows[:300]]).predict(inputs[rows[:evaluated]])
-
-    def audit() -> None:
-        mitrain.audit(forest, (inputs, labels), n=300, n_jobs=1)
-
-    with threadpool_limits(1):
-        alone, audited = np.min([(seconds(bare), seconds(audit)) for _ in range(2)], axis=0)
-    print(
-        f"overhead: {alone / 182 * 1000:.0f} ms a bare run; audit {audited:.2f} s, {audited / alone:.3f}× the bare runs"
-    )
-
-
-def workers(folder: Path) -> None:
+def workers(folder: Path) -> Rows:
     def fit(sample: Any, rng: np.random.Generator) -> float:
         end = time.thread_time() + 0.05
         while time.thread_time() < end:
@@ -87,12 +65,11 @@ def workers(folder: Path) -> None:
         return seconds(lambda: mitrain.rerun(fit, np.arange(1000.0), loss="squared", n_resamples=150, **options))
 
     one, stored, two = timed(n_jobs=1), timed(n_jobs=1, store=folder / "one"), timed(n_jobs=2)
-    print(
-        f"workers: one {one:.2f} s; two {two:.2f} s with their start, {one / two:.2f}×; store {stored / one - 1:+.1%}"
-    )
+    yield "Two workers against one, on fits of 50 ms, with their start", f"{one / two:.2f} times as fast"
+    yield "A store, on those fits", f"{stored / one - 1:+.1%} in time"
 
 
-def kills(folder: Path) -> None:
+def kills(folder: Path) -> Rows:
     task, log, store = folder / "task.py", folder / "log", folder / "killed"
     task.write_text(KILLED_TASK)
     call = [*MITRAIN, "run", str(task), "--json", "--jobs", "1"]
@@ -115,10 +92,11 @@ def kills(folder: Path) -> None:
         output, _ = process.communicate()
         killed += process.returncode == -signal.SIGKILL
         repeated += len(saved & set(log.read_text().split()))
-    print(f"kills: {killed} SIGKILLs; saved runs repeated: {repeated}; report equal: {json.loads(output) == expected}")
+    same = "the same" if json.loads(output) == expected else "ANOTHER"
+    yield f"An audit that is killed {killed} times", f"{same} report; {repeated} saved runs trained again"
 
 
-def growth(folder: Path) -> None:
+def growth(folder: Path) -> Rows:
     def audit(runs: int, store: Path) -> None:
         options = {"n": 100, "n_supersamples": runs // 100, "n_masks": 100, "n_resamples": 0, "n_jobs": 1}
         mitrain.audit(lambda s, rng: s.mean(), np.arange(1000.0), loss=lambda w, s: s > w, store=store, **options)
@@ -130,10 +108,10 @@ def growth(folder: Path) -> None:
         mitrain.load(folder / str(runs))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        print(f"growth: {runs} runs, {elapsed / runs * 1000:.2f} ms and {peak / runs / 1000:.1f} kB a run")
+        yield f"A store of {runs:,} runs", f"{elapsed / runs * 1000:.2f} ms and {peak / runs / 1000:.1f} kB a run"
 
 
-def large(folder: Path) -> None:
+def large(folder: Path) -> Rows:
     def fit(sample: Any, rng: np.random.Generator) -> Callable[[Any], Any]:
         error = np.full(100_000, 0.25)
         error[sample[0]] = 0.2
@@ -141,28 +119,24 @@ def large(folder: Path) -> None:
 
     rows = np.arange(100_000)
     mitrain.rerun(fit, (rows, rows % 2), n=50_000, n_masks=40, n_resamples=0, store=folder / "large")
-    print(
-        "large: report from 200 runs at n = 50,000 in {:.1f} s and {:.2f} GB".format(
-            *command("report", folder / "large")
-        )
-    )
+    yield "`mitrain report` on 200 runs at n = 50,000", command("report", folder / "large")
 
 
-def table(folder: Path) -> None:
+def table(folder: Path) -> Rows:
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(100_000, 20)).round(4)).add_prefix("x")
     frame = frame.assign(**{f"c{i}": rng.choice(list("abcdefgh"), 100_000) for i in range(5)})
     frame.assign(label=frame["x0"] + rng.normal(size=100_000) > 0).to_csv(folder / "t.csv", index=False)
     options = ["--target", "label", "--model", "logistic", "--n", 5000, "--jobs", 1, "--out", folder / "t.html"]
-    print(
-        "table: 100,000 × 26 at n = 5,000 in {:.1f} s and {:.2f} GB".format(
-            *command("audit", folder / "t.csv", *options)
-        )
-    )
+    yield "`mitrain audit` on 100,000 × 26 cells at n = 5,000", command("audit", folder / "t.csv", *options)
+
+
+def measured(names: list[str]) -> Rows:
+    parts = {part.__name__: part for part in (workers, kills, growth, large, table)}
+    for name in names or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield from parts[name](Path(scratch))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (overhead, workers, kills, growth, large, table)}
-    for name in sys.argv[1:] or parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            parts[name](Path(scratch))
+    print_table(["Case", "Result"], measured(sys.argv[1:]))
