@@ -83,7 +83,7 @@ class Reader:
         table = _ON_DEVICE.get(rows.table, {}).get(self._key(device)) if isinstance(rows, View) else None
         if table is None:
             return (moved(copied(self.inputs(block)), device) for block in blocks(rows, size))
-        return (picked(table[0], part) for part in torch.tensor(rows.rows, device=device).split(size))
+        return (picked(table[0], part) for part in torch.split(torch.tensor(rows.rows, device=device), size))
 
     def _key(self, device: torch.device) -> Any:
         return self.dtype, self.integer_inputs, self.criterion, torch.empty(0, device=device).device

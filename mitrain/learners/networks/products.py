@@ -4,13 +4,15 @@ MKL, torch's BLAS, uses AVX-512 only on Intel's processors. On AMD's, numpy's Op
 it does use AVX-512, and so is oneDNN for large products. Everywhere else torch multiplies.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from threadpoolctl import threadpool_info
 from torch import Tensor
 
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()
-_MKL_LAGS = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and torch.backends.mkl.is_available()
+_CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+_MKL_LAGS = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and torch._C.has_mkl
 _NUMPY_LEADS = any(each.get("architecture") in ("SkylakeX", "Cooperlake") for each in threadpool_info())
 # Below this many multiplications, calling oneDNN for each run costs more than it saves.
 _LARGE_PRODUCT = 2**22
