@@ -170,8 +170,8 @@ class Notation:
     def number(self, number: float, digits: int = 3) -> str:
         return _in_full(Decimal(f"{self.scale * number + 0.0:.{digits}g}")) + self.unit
 
-    def limit(self, number: float) -> str:
-        return _in_full(Decimal(f"{self.scale * rounded_up(number, 2):.1e}")) + self.unit
+    def limit(self, number: float, digits: int = 2) -> str:
+        return _in_full(Decimal(f"{self.scale * rounded_up(number, digits):.{digits - 1}e}")) + self.unit
 
     def value(self, found: Measured) -> str:
         return self.parts(found)[0]

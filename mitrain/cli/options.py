@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -45,10 +45,9 @@ def parsed_limits(limits: Sequence[str] | None, side: str = "above") -> list[tup
     pairs = []
     for limit in limits or ():
         name, _, number = (part.strip() for part in limit.partition("="))
-        try:
+        most = math.nan
+        with suppress(ValueError):
             most = float(number)
-        except ValueError:
-            most = math.nan
         is_score = name.startswith(("test_", "train_"))
         smaller_is_better = name.partition("_")[2] in ERRORS if is_score else name in known
         fits = is_score and not smaller_is_better if side == "below" else smaller_is_better

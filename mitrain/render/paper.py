@@ -9,7 +9,7 @@ import textwrap
 from bisect import bisect
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
+from decimal import ROUND_CEILING, Decimal
 from itertools import accumulate, compress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from mitrain.catalog import is_modelled, is_pooled
 from mitrain.catalog.bibliography import SOURCES
 from mitrain.catalog.theorem import DERIVED
 from mitrain.designs.design import design_name
-from mitrain.document import Measured, printable, rounded_up, short_text
+from mitrain.document import Measured, printable
 from mitrain.errors import InputError, listed
 from mitrain.estimate import Bound, Risks
 from mitrain.notices import Notice
@@ -26,7 +26,7 @@ from mitrain.render.audit_charts import distinct, title_along
 from mitrain.render.exports import latex_number, latex_text, tabular
 from mitrain.render.report_data import ReportData
 from mitrain.render.result import check_destination, write_whole
-from mitrain.render.summary import PLAIN
+from mitrain.render.summary import PLAIN, short_names
 
 # Widths in ems. A line is 216 pt in 9 pt type; the narrowest column in common use, ACL's, has 219 pt.
 LINE, LONGEST_NAMES, DIGIT, POINT, LETTER, PADDING = 24.0, 6.0, 0.52, 0.3, 0.6, 0.7
@@ -146,9 +146,9 @@ def _lines(study: Study, picked: Mapping[str, Bound], label: str) -> Iterator[st
     """Yield comments for the author, and one `table`, which goes on in others only if it would outgrow a page."""
     yield r"% Needs \usepackage{booktabs}, and mitrain.bib in your \bibliography."
     yield from (f"% {latex_text(text)}" for text in dict.fromkeys(_remarks(study, picked)))
-    series = list(_series(study, picked))
+    series, names = list(_series(study, picked)), [*short_names(study.settings).values()]
     pages, room = list[list[str]](), 0
-    for height, panel in _across(study.over, [*study.settings], series) if study.over else _down(series):
+    for height, panel in _across(study.over, names, series) if study.over else _down(series):
         if height > room:
             pages.append([])
             room = MOST_LINES
@@ -220,7 +220,7 @@ def _bounded(study: Study, key: str, example: Bound) -> Series:
             continue
         holds = bound.status == "vacuous", bound.raised, is_pooled(bound.uses), is_modelled(bound.uses)
         signs = "".join(compress(_FOOTNOTES, (*holds, setting.contradicted)))
-        entries.append(latex_number(short_text(rounded_up(bound.high))) + (f"$^{{{signs}}}$" if signs else ""))
+        entries.append(latex_number(PLAIN.limit(bound.high, 3)) + (f"$^{{{signs}}}$" if signs else ""))
     title = title_along(bound for _, bound in study.along(key))
     title = latex_text(title + "".join(f" ({name})" for name in _sources(example) if name not in _KEYS))
     if example.reference.startswith(DERIVED):
@@ -239,7 +239,9 @@ def measurement(found: Measured) -> str:
         return latex_number(text)
     value = Decimal(text.replace(",", ""))
     margin = max(Decimal(str(found.high)) - value, value - Decimal(str(found.low)))
-    return rf"{latex_number(text)} $\pm{latex_number(PLAIN.limit(float(margin)))[1:]}"
+    has_decimals = margin.is_finite() and re.fullmatch(r".*\.\d+", text)
+    spread = f"{margin.quantize(value, ROUND_CEILING):f}" if has_decimals else PLAIN.limit(float(margin))
+    return rf"{latex_number(text)} $\pm$~{latex_number(spread)}"
 
 
 def _width(pieces: Iterable[str]) -> float:

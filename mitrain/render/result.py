@@ -91,8 +91,7 @@ class Result(ABC):
     def __str__(self) -> str:
         return terminal.plain_text(self._document())
 
-    def __repr__(self) -> str:
-        return str(self)
+    __repr__ = __str__
 
     def __rich__(self) -> RenderableType:
         return terminal.renderable(self._document())

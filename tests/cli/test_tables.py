@@ -190,7 +190,7 @@ def test_long_group_ids_stay_apart_while_spellings_merge(tmp_path):
     for name, count in (("g", 30), ("patient", 15)):
         report = invoke("audit", path, "--target", "y", "--groups", name, "--text", "g", "--model", "dummy", *QUICK)
         assert f"30 rows in {count} groups" in report["setup"]["data"]
-        assert "into 3 classes" in report["notes"][0]
+        assert "spellings_merged" in report["warning_codes"]
 
 
 @pytest.mark.filterwarnings("ignore:.*merged")
