@@ -1,5 +1,6 @@
 """The audit of one model that is already fitted."""
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -40,7 +41,7 @@ from mitrain.notices import Notice
 from mitrain.render.audit_document import TOP_ROWS
 from mitrain.report import Report
 from mitrain.rerunning import default_loss, rerun
-from mitrain.rows import is_dataset, is_torch, storable
+from mitrain.rows import as_numbers, is_dataset, is_torch, storable
 from mitrain.runs.identity import learner_name
 from mitrain.runs.outputs import OUTPUTS, OutputRecorder
 from mitrain.runs.recording import Recorder
@@ -125,7 +126,7 @@ def _examples(saved: bool, train: Any, test: Any, groups: Any) -> tuple[Table, B
     table, _, _, warnings = with_groups(data, copies or (False if groups is None else groups), None)
     assert isinstance(table, Table)
     everyone = Examples(table, np.arange(table.size))
-    trained = everyone.means(table.rows_of(everyone.positions) < first.size)
+    trained = everyone.means(everyone.rows < first.size)
     if not copies and ((trained > 0) & (trained < 1)).any():
         raise InputError(Notice("model_groups_unfit"))
     if (fewest := min(np.sum(trained > 0), np.sum(trained == 0))) < _FOLDS:
@@ -137,7 +138,7 @@ def _examples(saved: bool, train: Any, test: Any, groups: Any) -> tuple[Table, B
 def _identifying(part: Table, saved: bool, lazy: bool) -> Any:
     """Return what tells a row from others: its saved outputs and label, its inputs, or a hash if it is lazy."""
     if saved:
-        return np.hstack([as_matrix(values).astype(str) for values in part.pair[:2]])
+        return as_numbers(part.pair, most_columns=sys.maxsize)
     if not lazy:
         return part.pair[0] if isinstance(part.pair, tuple) else part.pair
     blocks = Examples(part, np.arange(part.size)).blocks(part.rows_at_once(None))
