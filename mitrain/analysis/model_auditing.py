@@ -48,7 +48,7 @@ from mitrain.runs.recording import Recorder
 from mitrain.runs.runs import Runs, Setup
 
 # Each fold needs both sides. Leakage is withheld from at most the share _SHIFT_LEVEL of random splits.
-_FOLDS, _SHIFT_LEVEL = 10, 0.01
+_FOLDS, _SHIFT_LEVEL, _MOST_UNEVEN = 10, 0.01, 4
 
 
 def audit_model(
@@ -102,7 +102,9 @@ def audit_model(
         found.notes += [] if budget else [Notice("no_references")]
     # The mean error of a group that the user made may be any fraction, whatever these groups show.
     certificate = _certificate(record.losses[~member], runs.setup, 1 - confidence, groups is None or groups is False)
-    return _report(runs, record, attacked, found, certificate, scoring)
+    scores = measure_scores(runs, found, scoring)
+    report = replace(_report(runs, record, attacked, found, certificate), scores=scores)
+    return replace(report, verdict=verdict(report))
 
 
 def _examples(saved: bool, train: Any, test: Any, groups: Any) -> tuple[Table, Bits, list[Notice]]:
@@ -118,10 +120,10 @@ def _examples(saved: bool, train: Any, test: Any, groups: Any) -> tuple[Table, B
     keys = [_identifying(part, saved, lazy) for part in parts]
     if holds_rows(*keys[::-1]):
         raise InputError(Notice("test_rows_trained_on"))
-    if isinstance(groups, tuple) and len(groups) == 2:
-        if [*map(len, groups)] != [first.size, second.size]:
+    if isinstance(groups, tuple | list) and len(groups) == 2:
+        if [*map(np.shape, groups)] != [(first.size,), (second.size,)]:
             raise InputError(Notice("model_groups_unfit"))
-        groups = _joined(*map(list, groups))
+        groups = [*groups[0], *groups[1]]
     copies = _copies(Table(_joined(*keys) if lazy else data), first.size, saved) if groups is None else None
     table, _, _, warnings = with_groups(data, copies or (False if groups is None else groups), None)
     assert isinstance(table, Table)
@@ -149,15 +151,21 @@ def _copies(table: Table, n: int, saved: bool) -> Relatives | None:
     """Find copies among all rows, or else among the test rows, of which a few copies are a larger share."""
     if (found := relatives(table)) is None and (found := relatives(Table(table.take(np.arange(n, table.size))))):
         found = found._replace(firsts=np.r_[:n, n + found.firsts])
-    if found and saved:
-        outputs, traits = as_matrix(table.pair[0]), [storable(table.pair[1]), np.arange(table.size) < n]
-        found = found if fractional(outputs) and ties_are_copies(outputs, traits) else None
-    return found and found._replace(notice=Notice("model_copies", copies=found.notice.fields["copies"]))
+    if found is None:
+        return None
+    if saved:
+        outputs, sizes = as_matrix(table.pair[0]), np.bincount(found.firsts)
+        if not fractional(outputs) or not ties_are_copies(
+            outputs, [storable(table.pair[1]), np.arange(table.size) < n]
+        ):
+            return None
+        # Ties that are far larger than the others are by chance, and counting each once would distort the error.
+        if sizes.max() > _MOST_UNEVEN * np.median(sizes[sizes > 1]):
+            raise InputError(Notice("saved_copies_among_ties"))
+    return Relatives(found.firsts, Notice("model_copies", copies=found.notice.fields["copies"]))
 
 
-def _report(
-    runs: Runs, record: ModelRun, attacked: Attacked | None, found: Findings, certificate: Bound, scoring: Any
-) -> Report:
+def _report(runs: Runs, record: ModelRun, attacked: Attacked | None, found: Findings, certificate: Bound) -> Report:
     import pandas as pd
 
     confidence, level = found.confidence, 100 * found.confidence
@@ -169,9 +177,8 @@ def _report(
         rates = attacked.within(chosen, confidence) if attacked else {}
         return {"risk": own.test, "train": own.train, "gap": own.gap} | rates
 
-    report = ModelReport(
+    return ModelReport(
         runs=runs,
-        scores=measure_scores(runs, found, scoring),
         **{name: getattr(found, name) for name in ("confidence", "designs", "information", "unmeasured", "sections")},
         bounds={"risk_bound": certificate},
         verdict="",
@@ -182,7 +189,6 @@ def _report(
         _slice=partial(slice_table, runs, figures),
         _influences=partial(influences, runs, confidence=confidence),
     )
-    return replace(report, verdict=verdict(report))
 
 
 def _joined(first: Any, second: Any) -> Any:

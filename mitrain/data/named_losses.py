@@ -172,6 +172,8 @@ class NamedLoss:
             else:
                 table = ClassScores.of(model, inputs, labels, task) if with_scores and output.predict else None
                 guesses = predicted(output, inputs, labels, table)
+            if fractional(guesses) and not output.predict:
+                raise InputError(Notice("single_output_undeclared"))
             if fractional(guesses) or (guesses.dtype.kind in "US") != (labels.dtype.kind in "US"):
                 raise InputError(Notice("predictions_of_other_kind", prediction=guesses.flat[0], label=labels.flat[0]))
             wrong = (guesses != labels) & counted

@@ -219,6 +219,10 @@ def test_saved_predictions_count_copies_once_but_not_ties_by_chance():
     with pytest.raises(mitrain.InputError) as refusal:
         mitrain.audit_model(None, train, tuple(np.r_[a[:40], b] for a, b in zip(train, test, strict=True)))
     assert refusal.value.args[0].code == "test_rows_trained_on"
+    floored = [(np.maximum(chances, 0.2), y) for chances, y in (train, repeated(test))]
+    with pytest.raises(mitrain.InputError) as refusal:
+        mitrain.audit_model(None, *floored)
+    assert refusal.value.args[0].code == "saved_copies_among_ties"
 
 
 def test_a_group_is_one_example():

@@ -124,6 +124,13 @@ def test_a_tagger_is_scored_on_its_class_axis_without_padding(length, axis):
         assert refusal(scored, tagger, data) == "ambiguous_class_axis"
 
 
+def test_a_modules_single_output_must_be_declared_for_classes_but_not_for_amounts():
+    module, data = module_of(lambda x: x[:, :1]), (X, TAGS[:, 0])
+    assert refusal(scored, module, data) == "single_output_undeclared"
+    assert np.array_equal(scored(module, data, outputs="logits").losses, (X[:, 0] > 0) != TAGS[:, 0])
+    assert np.allclose(scored(module, data, "squared").losses, (X[:, 0] - TAGS[:, 0]) ** 2)
+
+
 def test_a_modules_own_predict_is_kept():
     module = module_of(lambda x: x)
     module.predict = lambda rows: rows.argmin(axis=1)
