@@ -303,10 +303,8 @@ def _encoded(steps: list[Any]) -> Iterator[int]:
     import pandas as pd
     from sklearn.utils import _safe_indexing
 
-    first = steps[0]
-    places = pd.DataFrame(
-        [range(getattr(first, "n_features_in_", 0))], columns=getattr(first, "feature_names_in_", None)
-    )
+    first, width = steps[0], getattr(steps[0], "n_features_in_", 0)
+    places = pd.DataFrame(np.arange(width)[None], columns=getattr(first, "feature_names_in_", None))
     branches = [(steps_of(branch), columns) for _, branch, columns in getattr(first, "transformers_", ())]
     for branch, columns in [(steps, slice(None)), *branches]:
         if any(_is(step, _ENCODERS) for step in branch):
