@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mitrain.errors import InputError
-from mitrain.margins.layers import HookedModel, Pass, example_norms, margin_of
+from mitrain.margins.layers import HookedModel, example_norms, margin_of
 from mitrain.nn.tensors import as_logits
 
 Norm = Literal["l2", "linf"]
@@ -61,8 +61,8 @@ class Search:
 
     def measure(self, inputs: Tensor, labels: Tensor, *, first: int) -> dict[str, Tensor]:
         """Return the arrays of `Measures` for one batch, which starts at example number `first`."""
-        result, jacobians = self._jacobians(inputs)
-        logits, norms = as_logits(result.rows).detach(), torch.stack(result.norms, dim=1).detach()
+        outputs, norms, jacobians = self._jacobians(inputs)
+        logits = as_logits(outputs)
         depth, everyone = len(self.widths), torch.arange(len(inputs), device=inputs.device)
         # Without a hidden layer the input stands in for one.
         layers = jacobians[: max(depth, 1)]
@@ -85,7 +85,7 @@ class Search:
 
         leads = logits[everyone, labels][:, None] - logits
         through_hidden = (lead_norms[:, :depth] * norms[:, :depth, None]).square().sum(dim=1)
-        slopes = (through_hidden + min(result.rows.shape[1], 2) * norms[:, -1:].square()).sqrt()
+        slopes = (through_hidden + min(outputs.shape[1], 2) * norms[:, -1:].square()).sqrt()
         clean, _ = self._least(inputs, labels, margin > 0, leads / slopes, None)
         if not self.ball:
             return found | {"all_layer_margin": clean}
@@ -95,10 +95,10 @@ class Search:
             robust[rows[self._fooled(inputs[rows], labels[rows], rivals[rows, ranks], self.ball)]] = 0
         return found | {"all_layer_margin": clean, "robust_all_layer_margin": robust.minimum(clean)}
 
-    def _jacobians(self, inputs: Tensor) -> tuple[Pass, list[Tensor]]:
-        """Return the logits' Jacobians by each hidden layer and, where it is needed, by the input.
+    def _jacobians(self, inputs: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Return the outputs, the layers' norms, and the logits' Jacobians by each layer and, if needed, the input.
 
-        Each has the shape (examples, classes, width). In eval mode one backward pass gives one class of every example.
+        A Jacobian has the shape (examples, classes, width). One backward pass gives one class of every example.
         """
         source = inputs.detach().requires_grad_(inputs.is_floating_point())
         result = self.network.run(source, norms=True)
@@ -113,7 +113,8 @@ class Search:
         for index in range(logits.shape[1]):
             for jacobian, block in zip(jacobians, result.gradients(logits[:, index].sum(), targets), strict=True):
                 jacobian[index] = block
-        return result, [jacobian.transpose(0, 1) for jacobian in jacobians]
+        norms = torch.stack(result.norms, dim=1).detach()
+        return result.rows.detach(), norms, [jacobian.transpose(0, 1) for jacobian in jacobians]
 
     def _least(
         self, inputs: Tensor, labels: Tensor, correct: Tensor, costs: Tensor, ball: Ball | None
