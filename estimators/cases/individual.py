@@ -72,6 +72,14 @@ def one_pass(decay: float, runs: int, rng: np.random.Generator) -> Problem:
     return (shares @ z, z, 0.95), float(np.sqrt(-np.log1p(-(shares**2) / (shares @ shares)) / 2).mean() ** 2)
 
 
+def weighted(shares: Floats, dimension: int, skewed: bool, rng: np.random.Generator) -> Problem:
+    """W = Σ a_i Z_i from 5,000 runs. `skewed` shows W and each Z through exp and sinh, which changes no information."""
+    z = rng.standard_normal((5000, len(shares), dimension))
+    terms = -dimension / 2 * np.log1p(-(shares**2) / (shares @ shares))
+    w = shares @ z / np.linalg.norm(shares)
+    return (np.exp(w), np.sinh(z), 0.95) if skewed else (w, z, 0.95), float(np.sqrt(terms).mean() ** 2)
+
+
 def memorized_rows(rng: np.random.Generator) -> Problem:
     """W is the set of rows that were drawn, and a row's loss shows whether it is in that set."""
     copies = rng.multinomial(50, np.full(100, 0.01), size=RUNS)
@@ -142,6 +150,15 @@ def cases() -> list[Case]:
         "pairs at 120 seeds, d = 400": partial(seeded, 5 / rank**0.5, 120),
         "pairs at 120 seeds, one seed in ten differs": partial(seeded, np.full(400, 0.2), 120, rare=0.1),
     }
+    # These too were written once the estimator was fixed.
+    places = np.arange(1.0, 31)
+    profiles = {
+        "weights 1/i": partial(weighted, 1 / places, 1, False),
+        "weights 1/i², skewed": partial(weighted, places[:15] ** -2, 1, True),
+        "momentum's oscillating weights": partial(weighted, 0.85**places * np.sin(0.7 * places), 1, False),
+        "the last 5 of 30 are averaged": partial(weighted, 1.0 * (places > 25), 1, False),
+        "two levels, d = 2": partial(weighted, np.where(places[:12] > 9, 1, 0.15), 2, False),
+    }
     counted = partial(evaluated, confidence=0.95)
     return [
         *(
@@ -151,6 +168,7 @@ def cases() -> list[Case]:
         *(Case(name=f"Given the seed, {name}", draw=draw, estimator=given_seed) for name, draw in seeds.items()),
         Case(name="Profile: mean of roots, squared, 5,000 runs", draw=partial(one_pass, 0.5, 5000), estimator=roots),
         Case(name="Profile: mean of roots, squared, slow decay", draw=partial(one_pass, 0.8, 1000), estimator=roots),
+        *(Case(name=f"Roots, held out: {name}", draw=draw, estimator=roots) for name, draw in profiles.items()),
         Case(name="Profile: rows of a memorizer", draw=memorized_rows, estimator=by_row),
         *(Case(name=name, draw=draw, estimator=smoothed) for name, draw in wholes.items()),
         *(

@@ -32,10 +32,12 @@ def _record(design: str, table: bool, rng: np.random.Generator):
         masks, pairs = rng.integers(2, size=(5, 10, n), dtype=np.uint8), z[rows][:, None]
         means = np.where(masks, pairs[..., 1], pairs[..., 0]).mean(axis=2)
         return SupersampleRuns(n=n, masks=masks, losses=(pairs - means[..., None, None]) ** 2, rows=rows)
-    samples = rng.choice(z, (100, n)) if table else rng.normal(size=(100, n))
+    rows = rng.integers(len(z), size=(100, n))
+    samples = z[rows] if table else rng.normal(size=(100, n))
     means = samples.mean(axis=1, keepdims=True)
     losses = ((z if table else rng.normal(size=(100, n))) - means) ** 2
-    return ResampleRuns(n=n, train=samples.var(axis=1), test=losses.mean(axis=1), weights=means, test_losses=losses)
+    arrays = {"weights": means, "test_losses": losses, "rows": rows if table else None}
+    return ResampleRuns(n=n, train=samples.var(axis=1), test=losses.mean(axis=1), **arrays)
 
 
 def _held_out(runs) -> np.ndarray:
@@ -61,6 +63,8 @@ MEASURES = {
     ),
     "log of W's variance": (lambda r: np.log(r.weights.var()), ("resample",), lambda n: -math.log(n)),
     "mean of W": (lambda r: r.weights.mean(), ("resample",), lambda n: 0.0),
+    # Half of this one's variance is a sum over examples. It was written once the interval was fixed.
+    "mean of W + 5W²": (lambda r: np.mean(r.weights + 5 * r.weights**2), ("resample",), lambda n: 5 / n),
 }
 
 

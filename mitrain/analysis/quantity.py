@@ -22,6 +22,8 @@ from mitrain.runs.runs import Runs
 
 # The most groups that runs, or examples, are split into. Each costs one call of `measure`.
 _GROUPS = 20
+# More groups of runs are needed to tell how far runs that share rows agree.
+_FINE_GROUPS = 200
 _OF_NO_RUN = ("noise_std", "noise_levels", "crossed", "crossed_smoothed")
 
 
@@ -78,23 +80,44 @@ def _estimate(quantity: Quantity, record: Any, findings: Findings) -> Estimate:
     shape = record.masks.shape[:2] if quantity.design == "supersample" else (record.count,)
     terms, axis = terms_of(record), int(shape[0] == 1)
     units = getattr(record, "rounds", 0) or shape[axis]
-    groups = np.arange(shape[axis]) * units // shape[axis] % _GROUPS
-    value, pseudo_values = terms.mean(), []
-    for group in np.unique(groups):
-        part = terms_of(_taken(record, shape, axis, np.flatnonzero(groups != group))).mean()
-        pseudo_values.append(value + (value - part) * (1 / np.mean(groups == group) - 1))
+    value = terms.mean()
+
+    def jackknife(groups: NDArray[np.intp]) -> Floats:
+        """Return each group's pseudo-value."""
+        kept = [groups != group for group in np.unique(groups)]
+        parts = np.array([terms_of(_taken(record, shape, axis, np.flatnonzero(rest))).mean() for rest in kept])
+        return np.asarray(value + (value - parts) * (1 / (1 - np.mean(kept, axis=1)) - 1))
+
+    pseudo_values = jackknife(np.arange(shape[axis]) * units // shape[axis] % _GROUPS)
     spread = mean_of(pseudo_values, confidence=findings.confidence)
     low, high = spread.low + min(value - spread.value, 0), spread.high + max(value - spread.value, 0)
     found = Estimate(value, low, high, quantity.kind, per_example=terms if terms.ndim else None, method="jackknife")
     if findings.table_size:
         variance = _through_scores(record, findings.table_size, lambda part: terms_of(part).mean() - value)
         if quantity.design == "resample":
-            variance += np.var(pseudo_values, ddof=1) / len(pseudo_values) * record.count * record.n
+            of_one_run = pseudo_values.var(ddof=1) / len(pseudo_values) * record.count
+            variance += of_one_run * record.n * _first_order_share(record, findings.table_size, jackknife)
         elif entries := held_out(record):
             variance *= 1 + entries.instability
         quantile = student_quantile(min(record.n, _GROUPS - 1), findings.confidence)
         found = widened(found, quantile * math.sqrt(variance / findings.table_size))
     return found
+
+
+def _first_order_share(record: Any, size: int, jackknife: Callable[[NDArray[np.intp]], Floats]) -> float:
+    """Return the share of a run's variance that is a sum over its examples, plus a standard error, and at most 1.
+
+    Only that share carries the table's luck into the mean over runs. It makes runs that drew the same rows agree.
+    """
+    groups = np.arange(record.count) % (count := min(record.count, _FINE_GROUPS))
+    if record.rows is None or (error := math.sqrt(2 * size / (count * (count - 1)))) >= 1:
+        return 1.0
+    copies = np.array([np.bincount(record.rows[groups == group].ravel(), minlength=size) for group in range(count)])
+    copies, values = copies - copies.sum(axis=1, keepdims=True) / size, jackknife(groups)
+    pulls = (values - values.mean())[:, None] * copies
+    pairs, alone = np.square(pulls.sum(axis=0)).sum(), np.square(pulls).sum()
+    share = (pairs - alone) / alone * size / (count - 1) if alone else 1.0
+    return float(min(max(share, 0) + error, 1))
 
 
 def _through_scores(record: Any, size: int, change: Callable[[Any], float]) -> float:

@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
 import mitrain
 from mitrain.learners import TorchSGD
 from tasks.output import BLACK, BLUE, GREEN, PINK, VERMILION, log_x, panels, print_table, save
+from tasks.studies.fashion import from_one_start
 
 SIZES = (100, 300, 800)
 MODELS: dict[str, Callable[[], nn.Module]] = {
@@ -27,18 +27,11 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 }
 RUNGS = {
     "xu_raginsky_smoothed": ("I(W';S)/n", VERMILION),
-    "individual_sample_smoothed": ("I(W';Zi), Gaussian form", PINK),
+    "individual_sample_smoothed": ("I(W';Zi)", PINK),
     "e_cmi_root": ("e-CMI", "#E69F00"),
     "individual_sample_evaluated": ("I(W;Zi), evaluated", BLUE),
     "e_cmi_mean_root": ("e-CMI, mean of roots", GREEN),
 }
-
-
-def from_one_start(build: Callable[[], nn.Module]) -> nn.Module:
-    """The channel would count a random start as if it came from the data."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return build()
 
 
 def main() -> None:

@@ -53,7 +53,7 @@ def bound_from(information: mitrain.Estimate) -> mitrain.Estimate:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5000)
+    parser.add_argument("--runs", type=int, default=20_000)
     # Small samples are separable and have no minimizer, so the number of steps is part of the algorithm.
     learner = NoisyGD(gradient, [0, 0], steps=200, lr=0.5, predict=lambda w, X: np.sign(X @ w), vectorized=True)
     options = {"loss": "zero_one", "n_supersamples": 0, "n_resamples": parser.parse_args().runs, "n_jobs": 1}

@@ -1,14 +1,17 @@
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy
 from matplotlib.figure import Figure
 from scipy import stats
 
 import mitrain
 from mitrain import InputError, Quantity, Theorem, figures
+from mitrain.analysis.quantity import _first_order_share
 from mitrain.designs import Supersample
 
 LOSS = mitrain.Loss("squared", clip=4)
@@ -127,3 +130,14 @@ def test_one_frame_covers_sizes_epochs_and_theorems():
     assert (row["value"], row["title"], row["design_n"]) == (early.value, early.title, 6)
     assert frame["step"].isna().all()
     assert figures.checkpoints(swept.reports[0], ax=Figure().add_subplot()).get_xlabel() == "Epoch"
+
+
+@pytest.mark.parametrize(("power", "share"), [(1, 1), (2, 1 / 50)])
+def test_only_the_part_of_a_run_that_sums_over_examples_carries_the_tables_luck(power, share):
+    """A mean of 50 standard normals is such a sum. Of its square's variance, 1/50 is."""
+    rng = np.random.default_rng(0)
+    table, found = scipy.stats.zscore(rng.normal(size=100)), []
+    for rows in rng.integers(100, size=(30, 200, 50)):
+        values = table[rows].mean(axis=1) ** power
+        found.append(_first_order_share(SimpleNamespace(rows=rows, count=200), 100, lambda _, v=values: v))
+    assert share - 0.05 <= np.mean(found) <= share + 0.15

@@ -68,3 +68,18 @@ def test_a_kind_of_seed_that_moves_as_far_in_more_directions_still_counts(every)
     stds = rng.permuted(np.sqrt(3000 / ranks)[:, None] * (np.arange(3000) < ranks[:, None]), axis=1)
     found = Directions(within_seeds([rng.normal(0, std, (2, 3000)) for std in stds])).at(1.0, 0.95)[0]
     assert found.high >= np.mean(np.log1p(stds**2).sum(axis=1) / 2)
+
+
+def test_seeds_that_vary_along_their_own_axes_keep_the_gaussian_form_under_noise():
+    """Given the seed, only one coordinate varies, as a mean. Pooled over seeds, each has heavy tails."""
+
+    def fit(sample, rng):
+        return 3 * rng.normal(size=30) + sample[:, 0].mean() * (np.arange(30) == rng.integers(30))
+
+    def audited(noise_std):
+        return mitrain.audit(OutputNoise(fit, noise_std), normal(30), n_resamples=200, **PLAIN)
+
+    found = audited(0.05).information
+    truth = -math.log1p(-0.04 / (0.04 + 0.05**2) / 25) / 2
+    assert truth <= found["individual_gaussian"].value <= found["global"].value / 25
+    assert audited(0.005).unmeasured["individual_gaussian"].code == "gaussian_form_not_normal"
