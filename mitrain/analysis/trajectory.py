@@ -32,7 +32,8 @@ class _Steps:
 
     Attributes:
         order: None for a loop's own batches. A loop's steps have size 1, since its noise is on the gradient.
-        batches: (runs, steps, 3), as `batch_summary` gives them. A built-in learner has one row, of expectations.
+        batches: (runs, steps, 3): each batch's size, its rows' squared counts added up, and its number among disjoint
+            batches or else −1. A built-in learner has a single run, of expectations.
         obstacle: Why a loop's gradients may depend on more than their own rows.
     """
 

@@ -13,7 +13,6 @@ bounds what remains from above (Bai and Golub 1997). The theory needs all runs t
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -29,20 +28,16 @@ BLOCK_ENTRIES = 2**19
 _RESOLVED = 1e-12
 
 
-@dataclass(frozen=True)
-class Span:
-    """The runs and the unit noise, after each column has been rescaled. Lengths and angles are kept."""
+class Span(NamedTuple):
+    """The runs and the unit noise, after each column has been rescaled. Lengths and angles are kept.
+
+    `points` has no more columns than runs. `noise` is the noise's covariance in their basis, or just its diagonal if
+    that is all, and `noise_variances` its variance in each original column.
+    """
 
     points: Floats
-    """Shaped (runs, at most as many columns as runs)."""
     noise: Floats
-    """The noise's covariance in the basis of `points`, or just its diagonal if that is all."""
     noise_variances: Floats
-    """The noise's variance in each original column."""
-
-    @property
-    def dimension(self) -> int:
-        return len(self.noise_variances)
 
 
 def column_blocks(signal: Floats) -> list[slice]:
@@ -144,8 +139,7 @@ def _column_variances(signal: Floats, train: Rows) -> Floats:
     return variances
 
 
-@dataclass(frozen=True)
-class Axes:
+class Axes(NamedTuple):
     """Runs seen along the principal axes of the training runs. A last slot stands for all other directions."""
 
     centres: Floats
@@ -165,19 +159,13 @@ def _axes(span: Span, train: Rows, test: Rows) -> Axes:
     _, basis, centres = principal_axes(centred)
     points = offsets @ basis
     noise = span.noise @ basis**2 if span.noise.ndim == 1 else np.sum(basis * (span.noise @ basis), axis=0)
-    others = span.dimension - len(noise)
+    others = len(span.noise_variances) - len(noise)
     residual = np.sum((offsets - points @ basis.T) ** 2, axis=1) * (others > 0)
     sizes = np.append(np.ones(len(noise)), others)
     noise = np.append(noise, (span.noise_variances.sum() - noise.sum()) / others if others else 1)
     noise = np.maximum(noise, span.noise_variances.min())
-    return Axes(
-        centres=centres[:MOST_CENTRES],
-        points=points,
-        squares=np.column_stack([points**2, residual]),
-        sizes=sizes,
-        noise=noise,
-        mismatch=max(float(sizes @ np.log(noise) - np.log(span.noise_variances).sum()), 0.0),
-    )
+    mismatch = max(float(sizes @ np.log(noise) - np.log(span.noise_variances).sum()), 0.0)
+    return Axes(centres[:MOST_CENTRES], points, np.column_stack([points**2, residual]), sizes, noise, mismatch)
 
 
 def _validated(span: Span, inner: list[tuple[Rows, Rows]]) -> tuple[Floats, Floats]:
@@ -265,7 +253,7 @@ class Spectrum:
     """The runs' sample eigenvalues, which serve every level of noise."""
 
     def __init__(self, span: Span) -> None:
-        self._runs, self._dimension = len(span.points), span.dimension
+        self._runs, self._dimension = len(span.points), len(span.noise_variances)
         centred = span.points - span.points.mean(axis=0)
         self._values, _, scores = principal_axes(centred, with_basis=False)
         self._shares = scores**2 / self._values

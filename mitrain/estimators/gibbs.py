@@ -245,14 +245,9 @@ def exact_gibbs(
     seen = with_first > 0
     pointwise = np.log(with_first[seen]) - (np.log(chances)[:, None] + log_marginal)[seen]
     train, test = float((joint * risks).sum()), float(marginal @ table @ chances)
-    return ExactGibbs(
-        train=train,
-        test=test,
-        gap=test - train,
-        mutual=max(float((joint * log_ratios).sum()), 0.0),
-        individual=max(float(with_first[seen] @ pointwise), 0.0),
-        lautum=max(float(-np.exp(log_weights) @ log_ratios @ marginal), 0.0),
-    )
+    mutual, individual = (joint * log_ratios).sum(), with_first[seen] @ pointwise
+    lautum = -np.exp(log_weights) @ log_ratios @ marginal
+    return ExactGibbs(train, test, test - train, *(max(float(nats), 0.0) for nats in (mutual, individual, lautum)))
 
 
 def _normalized(name: str, weights: ArrayLike | None, size: int) -> Floats:

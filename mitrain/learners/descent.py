@@ -129,7 +129,8 @@ class Descent(Batched):
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
             raise InputError(f"steps is {self.steps} and epochs is {self.epochs}. Give exactly one of them.")
-        check_counts(**{name: vars(self)[name] for name in ("steps", "epochs", "batch_size", "followed_pairs")})
+        check_counts(steps=self.steps, epochs=self.epochs, batch_size=self.batch_size)
+        check_counts(followed_pairs=self.followed_pairs)
         check_sizes(clip=self.clip, radius=self.radius)
         check_sizes(zero=True, weight_decay=self.weight_decay, output_noise=self.output_noise)
         if self.order not in get_args(Order):

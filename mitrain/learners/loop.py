@@ -278,7 +278,8 @@ class NoisyGradient:
         self._further_trainings += self._needs_gradients
         try:
             with watching(prepare):
-                found = [(len(w.trained.path), scrambled or replay.signature(w)) for w in replay.outputs(examples)]
+                outputs = replay.outputs(examples)
+                found = [(len(out.trained.path), scrambled or replay.signature(out)) for out in outputs]
         except _Stop as stop:
             return cast(Notice, stop.args[0])
         except Exception as error:

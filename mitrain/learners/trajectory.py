@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,12 +17,9 @@ from scipy.special import expit, log_expit
 
 from mitrain.estimate import Floats
 from mitrain.learners.batches import NO_ROW
-from mitrain.learners.descent import PathSummary, path_records
+from mitrain.learners.descent import PathSummary, Plan, Seeds, path_records
 from mitrain.notices import Notice
 from mitrain.subsampling import sampled_divergence, sampled_log_ratio
-
-if TYPE_CHECKING:
-    from mitrain.learners.descent import Plan, Seeds
 
 Rows = NDArray[np.int64]
 

@@ -21,6 +21,7 @@ from sklearn.preprocessing import MaxAbsScaler, StandardScaler
 
 import mitrain
 from mitrain.estimators import gaussian_channel
+from tasks.output import print_table
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -30,24 +31,25 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def channel() -> None:
+    rows = []
     for name, spreads in {"equal": np.ones(1000), "unequal": 10 / np.sqrt(np.arange(1, 1001))}.items():
         outputs = np.random.default_rng(0).normal(size=(1000, 1000)) * spreads
-        works = {
-            "channel": partial(gaussian_channel, outputs, noise_std=1),
-            "SVD": partial(np.linalg.svd, outputs),
-            "singular values": partial(np.linalg.svd, outputs, compute_uv=False),
-        }
-        print(f"{name} columns:", *(f"{k} {min(timed(work)[0] for _ in range(3)):.2f} s" for k, work in works.items()))
+        svd = partial(np.linalg.svd, outputs)
+        works = partial(gaussian_channel, outputs, noise_std=1), svd, partial(svd, compute_uv=False)
+        rows.append([name, *np.min([[timed(work)[0] for work in works] for _ in range(3)], axis=0)])
+    print_table(("Spreads of the columns", "Channel (s)", "SVD (s)", "Singular values alone (s)"), rows)
 
 
 def logistic() -> None:
-    for load in (load_breast_cancer, load_digits):
+    rows, keys = [], ("xu_raginsky_smoothed", "individual_sample_smoothed", "individual_sample_evaluated")
+    for name, load in {"Breast cancer": load_breast_cancer, "Digits": load_digits}.items():
         model = make_pipeline(StandardScaler(), LogisticRegression())
         seconds, report = timed(partial(mitrain.audit, model, load(return_X_y=True), n_jobs=1))
-        print(f"{load.__name__}: {seconds:.1f} s, gap {report.designs['resample'].gap.value:.3g}")
-        print("  cost", report.sections["smoothing"].metrics["smoothing_cost"])
-        for key in ("xu_raginsky_smoothed", "individual_sample_smoothed", "individual_sample_evaluated"):
-            print(f"  {key}: {report.bounds[key].value:.3g}, at most {report.bounds[key].high:.3g}")
+        cost, gap = report.metrics()["smoothing_cost"], report.designs["resample"].gap.value
+        rows.append([name, seconds, cost, *(report.bounds[key].high for key in keys), gap])
+    print_table(
+        ("Data", "CPU seconds", "Cost in risk", "Global, smoothed", "Individual, smoothed", "From losses", "Gap"), rows
+    )
 
 
 def large() -> None:
@@ -56,9 +58,9 @@ def large() -> None:
     data = words, np.arange(600) % 2
     model = make_pipeline(MaxAbsScaler(), RidgeClassifier())
     tracemalloc.start()
-    seconds, report = timed(partial(mitrain.audit, model, data, n_supersamples=0, n_resamples=100, n_jobs=1))
-    peak, level = tracemalloc.get_traced_memory()[1], report.information["global_smoothed"]
-    print(f"100 runs of 100,001 weights, which are 80 MB: {seconds:.0f} s, peak {peak / 1e6:.0f} MB, I(W';S) {level}")
+    mitrain.audit(model, data, n_supersamples=0, n_resamples=100, n_jobs=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    print_table(("Runs", "Weights", "Their size (MB)", "Peak memory (MB)"), [[100, "100,001", 80, round(peak / 1e6)]])
 
 
 if __name__ == "__main__":

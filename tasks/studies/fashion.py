@@ -37,14 +37,8 @@ def from_one_start(build: Callable[[], nn.Module], seed: int = 0) -> nn.Module:
 
 
 def shown(report: mitrain.Report, key: str = GLOBAL) -> str:
-    """A bound and its upper end. A star marks I(W';S)/n standing in for the Gaussian form."""
-    bound, found = report.bounds[key], report.information
-    if bound.status == "unavailable":
-        return "withdrawn"
-    share = (
-        key == INDIVIDUAL and found["individual_smoothed"].value == found["global_smoothed"].value / report.runs.setup.n
-    )
-    return f"{bound.value:.3f} ({bound.high:.3f}){'*' if share else ''}"
+    bound = report.bounds[key]
+    return "withdrawn" if bound.status == "unavailable" else f"{bound.value:.3f} ({bound.high:.3f})"
 
 
 def ratio(random: mitrain.Report, fixed: mitrain.Report) -> str:
