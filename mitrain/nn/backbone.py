@@ -287,13 +287,8 @@ def _reusable(module: nn.Module, names: list[str], inputs: Any) -> dict[str, Tre
         lambda leaf: torch.cat([leaf[:half], 3 * leaf[half:] + 1]) if leaf.is_floating_point() else leaf, inputs
     )
     with evaluating(module), indices_checked(leaves(inputs)[0].device):
-        trials = [
-            (rows, observed(module, names, batch))
-            for rows, batch in [
-                (slice(half), odd),
-                *((own, cut(inputs, own)) for own in (slice(half), slice(half, None))),
-            ]
-        ]
+        batches = [(slice(half), odd), *((own, cut(inputs, own)) for own in (slice(half), slice(half, None)))]
+        trials = [(rows, observed(module, names, batch)) for rows, batch in batches]
 
     def holds(name: str, outputs: list[Tensor]) -> bool:
         if any(name not in seen for seen in (again, *(seen for _, seen in trials))):

@@ -115,14 +115,9 @@ def copy_of(module: Module, instead: Mapping[int, Any] | None = None) -> Module:
 
 def placed(module: Module, device: torch.device) -> Module:
     """`module.to(device)`, but a buffer that several layers share stays one tensor."""
-    slots = [
-        (layer._buffers, name, buffer)
-        for layer in module.modules()
-        for name, buffer in layer._buffers.items()
-        if buffer is not None
-    ]
+    slots = [(layer._buffers, *item) for layer in module.modules() for item in layer._buffers.items()]
     module.to(device)
-    moved: dict[Tensor, Tensor | None] = {}
+    moved: dict[Tensor | None, Tensor | None] = {}
     for buffers, name, original in slots:
         buffers[name] = moved.setdefault(original, buffers[name])
     return module

@@ -43,8 +43,8 @@ from mitrain.nn.tensors import call, close, evaluating, has_rows_first, leaves, 
 from mitrain.randomness import own_globals
 from mitrain.rows import copied, is_dataset
 
-# On a CPU, batching saves only Python's overhead, and loses once a step's tensors outgrow the cache.
-CACHE_BYTES = 2**24
+# On a CPU, batching saves only Python's overhead, and stops gaining once a step's tensors outgrow the cache.
+CACHE_BYTES = {"dense": 2**25, "vmap": 2**24}
 FEWEST_WORTH_BATCHING = 4
 MOST_RUNS = 1024
 _NEEDS = {
@@ -76,7 +76,7 @@ def runs_at_once(learner: Settings, plan: Plan, module: nn.Module, engine: str, 
     if learner.one_process:
         return runs
     convolves = any(isinstance(layer, CONVOLUTIONS) for layer in module.modules())
-    cached = CACHE_BYTES // (step * (CONVOLUTION_PENALTY if convolves else 1))
+    cached = CACHE_BYTES[engine] // (step * (CONVOLUTION_PENALTY if convolves else 1))
     return min(runs, cached if cached >= FEWEST_WORTH_BATCHING else 1)
 
 

@@ -21,7 +21,7 @@ from mitrain.learners.descent import Plan, Seeds, Snapshot
 from mitrain.learners.networks.dense import Dense
 from mitrain.learners.networks.engines import Gradients, RunDropout, Separate, Vmapped
 from mitrain.learners.networks.loading import Reader
-from mitrain.learners.networks.optimizers import moved_to, optimizer_for, take_step, takes_plain_steps
+from mitrain.learners.networks.optimizers import moved_to, optimizer_for, take_step
 from mitrain.learners.networks.route import BatchLoader, Route
 from mitrain.learners.networks.selection import route_for
 from mitrain.learners.networks.settings import Settings
@@ -169,9 +169,7 @@ class _Training:
         if (make_optimizer := learner._optimizer()) is not None:
             self.optimizer = moved_to(optimizer_for(make_optimizer, first), first, self.stack.leaves)
         # Unused weights get a zero gradient and so still decay: the path bounds need decay to ignore the data.
-        self.steps_unused = bool(plan.noise_stds.any()) and (
-            self.optimizer is None or takes_plain_steps(self.optimizer, own_rates=learner.lr is None)
-        )
+        self.steps_unused = bool(plan.noise_stds.any()) and learner._plain_steps()
         self.noise = self._noise()
         self.trace = None
         self.rewritten = torch.zeros(len(seeds), dtype=torch.bool, device=device)
@@ -227,7 +225,8 @@ class _Training:
         """Return a run's outputs from one pass with all later runs that trained within these rows, or else None."""
         route, stack, key = self.route, self.stack, (view.table, view.rows.tobytes())
         if (run, key) not in self.outputs and not isinstance(stack, Separate):
-            scored = np.bincount(view.rows, minlength=row_count(view.data)) > 0
+            scored = np.zeros(row_count(view.data), bool)
+            scored[view.rows] = True
             later = [at for at in range(run + 1, len(self.views)) if self.views[at].table is view.table]
             later = [at for at in later if scored[self.views[at].rows].all()]
             if not later and isinstance(stack, Vmapped):
