@@ -193,7 +193,8 @@ class Measures(Result):
             Histogram(title=name.capitalize(), axis=name, values=values[np.isfinite(values)].tolist())
             for name, values in margins.items()
         ]
-        spread = [(name, *(_quantile(a, q) for q in (0, self.quantile, 0.5, 1))) for name, a in margins.items()]
+        levels = (0, self.quantile, 0.5, 1)
+        spread: list[list[Cell]] = [[name, *(_quantile(a, q) for q in levels)] for name, a in margins.items()]
         by_layer = list(zip(self.layers, hidden, jacobian, hidden * jacobian, penalized, strict=True))
         searched = [_SEARCHED] if self.search_steps else []
         return Document(
