@@ -267,12 +267,10 @@ def best_few(reports: Mapping[str, Report], heading: str, labels: Iterable[str],
     (losses, gaps), rows = summary.notations(first), {}
     for label, (name, report) in zip(labels, reports.items(), strict=True):
         auc = report._metrics().get("auc")
-        rows[name] = [
-            label,
-            (losses if measure == TEST_LOSS else summary.PLAIN).bracketed(values[name]),
-            f"{summary.overfitting(report)}: {Notation(gaps.scale).value(report.risks.gap)}",
-            f"{summary.leakage(report)}: {summary.PLAIN.value(as_interval(auc))}" if auc else MISSING,
-        ]
+        tested = (losses if measure == TEST_LOSS else summary.PLAIN).bracketed(values[name])
+        leakage = f"{summary.leakage(report)}: {summary.PLAIN.value(as_interval(auc))}" if auc else MISSING
+        overfitting = f"{summary.overfitting(report)}: {Notation(gaps.scale).value(report.risks.gap)}"
+        rows[name] = [label, tested, overfitting, leakage]
     tested = f"Test {measure}" if measure != TEST_LOSS else summary.loss_name(first)
     columns = [heading, tested, "Overfitting" + summary.in_unit(gaps), "Leakage (AUC)"]
     notes = summary.footnotes(first, "a tenth of the test loss" if first.runs.setup.baseline is None else "")

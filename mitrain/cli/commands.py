@@ -66,7 +66,7 @@ def read_problems(
         file, [roles.target, *names], replace(written, text=[*(written.text or ()), *names]), roles.drop or []
     )
     sys.path.append(str(Path.cwd()))
-    problems = [make_problem(table, roles, model, settings, loss) for model, *settings in models]
+    problems = [make_problem(table, roles, loss, *model) for model in models]
     problems[0].places["source"] = np.array([file.name, roles.target])
     for warning in problems[0].learner.warnings:
         warnings.warn(warning, stacklevel=1)

@@ -95,12 +95,8 @@ def command_line(context: Any) -> str:
 
 def refuse_overwriting(arguments: Mapping[str, Any], also_read: Iterable[Path] = ()) -> None:
     """Every command's arguments pass through here: --out, --rows and --paper are written, and other paths read."""
-    paths = [
-        (name, path.expanduser())
-        for name, value in arguments.items()
-        for path in (value if isinstance(value, list | tuple) else [value])
-        if isinstance(path, Path)
-    ]
+    several = {name: value if isinstance(value, list | tuple) else [value] for name, value in arguments.items()}
+    paths = [(name, path.expanduser()) for name in several for path in several[name] if isinstance(path, Path)]
     taken = [*(path for name, path in paths if name not in _OUTPUTS), *also_read]
     taken += [path / "store.json" for name, path in paths if name == "store"]
     for name, path in paths:

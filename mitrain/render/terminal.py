@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, group
 from rich.table import Table as Grid
 from rich.text import Text
 
@@ -23,11 +23,8 @@ def plain_text(document: Document) -> str:
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def renderable(document: Document) -> RenderableType:
-    return Group(*_blocks(document))
-
-
-def _blocks(document: Document) -> Iterator[RenderableType]:
+@group()
+def renderable(document: Document) -> Iterator[RenderableType]:
     yield _text(document.title, "bold")
     if document.facts:
         yield _hanging([(label, cell_text(cell)) for label, cell in document.facts], "dim", gap=2)

@@ -156,11 +156,8 @@ def _summaries(columns: dict[str, Column], named: list[int], data: NDArray[np.in
         fits = (np.isclose(row, sums, 1e-3, 0) | np.isclose(row * counts, sums, 1e-2, 0)) & (sums != 0)
         return 2 * int(fits.any(axis=0).sum()) >= max(1, (abs(row) > 0).any(axis=0).sum())
 
-    return [
-        at
-        for place, at in enumerate(named)
-        if (gaps.ndim and gaps[at]) or any(sums_up(at, block) for block in (data, *blocks[place : place + 2]))
-    ]
+    sums = [any(sums_up(at, block) for block in (data, *blocks[k : k + 2])) for k, at in enumerate(named)]
+    return [at for at, is_sum in zip(named, sums, strict=True) if is_sum or (gaps.ndim and gaps[at])]
 
 
 def _sums_the_others(numbers: Column, at: int) -> bool:

@@ -139,9 +139,7 @@ class TableProblem(NamedTuple):
     places: dict[str, NDArray[Any]]
 
 
-def make_problem(
-    table: TypedTable, roles: Roles, model: str, settings: Sequence[str], loss: str | None
-) -> TableProblem:
+def make_problem(table: TypedTable, roles: Roles, loss: str | None, model: str, *settings: str) -> TableProblem:
     frame, ungrouped = table.frame, roles.ungrouped
     target = column_named(roles.target, frame.columns)
     groups, ids = (name and column_named(name, frame.columns) for name in (roles.groups, roles.ids))
