@@ -49,7 +49,7 @@ def memorized_rows(runs: Runs, *, confidence: float) -> pd.DataFrame:
     else:
         label_issue = 1 - cells.means(probabilities.reshape(losses.shape))[0]
     if attack.rows is None:
-        places = np.unravel_index(np.arange(cells.n_examples), (len(seen.member), losses.shape[1] // 2, 2))
+        places = np.unravel_index(np.arange(cells.n_examples), (len(seen.member), len(owner[0]) // 2, 2))
         columns: dict[str, Any] = dict(zip(("supersample", "pair", "column"), places, strict=True))
     else:
         columns = row_names(runs, attack.rows)
@@ -109,8 +109,10 @@ def _p_value(high: Floats, counts: Floats, fair: bool) -> Floats:
     runs, usual = counts.sum(axis=0), high.sum(axis=0) / counts.sum(axis=0)
     rate = np.maximum(high[0] / np.maximum(counts[0], 1), usual)
     if fair:
-        return np.exp(-2 * (counts[0] * (rate - usual)) ** 2 / np.maximum(runs * usual * (1 - usual), 1e-12))
-    return np.exp(-counts[0] * binary_kl(rate, usual)).clip(0, 1)
+        exponent = 2 * (counts[0] * (rate - usual)) ** 2 / np.maximum(runs * usual * (1 - usual), 1e-12)
+    else:
+        exponent = counts[0] * binary_kl(rate, usual).clip(0)
+    return np.asarray(np.exp(-exponent))
 
 
 def _splits(losses: Floats, owner: Ints) -> Floats:
@@ -141,7 +143,7 @@ def _information(high: Floats, counts: Floats, share: float, confidence: float) 
 
     def at(*rates: Floats) -> Floats:
         given = chances @ total_entropy(np.array(rates), 1.0)
-        return np.clip(total_entropy((chances @ rates).clip(0, 1), 1.0) - given, 0, most_information(share))
+        return np.asarray(total_entropy((chances @ rates).clip(0, 1), 1.0) - given).clip(0, most_information(share))
 
     variances, spread = rates * (1 - rates), np.maximum((chances @ rates) * (1 - chances @ rates), 1e-12)
     bias = chances @ ((variances > 0) * (1 - chances[:, None] * variances / spread) / np.maximum(2 * counts, 1))

@@ -222,8 +222,8 @@ class _SomeConstant:
 
 def _rows_of_square(source: Source) -> NDArray[np.int64]:
     matrix = source.data[0] if isinstance(source, Table) and isinstance(source.data, tuple) else None
-    if len(shape := getattr(matrix, "shape", ())) == 2 and shape[0] == shape[1]:
-        return np.arange(shape[0])
+    if matrix is not None and getattr(matrix, "shape", None) == (row_count(matrix),) * 2:
+        return np.arange(row_count(matrix))
     raise InputError(
         "This estimator takes a precomputed kernel or distances. Pass (K, y), where K is the square matrix between all "
         "rows of a table."
