@@ -118,7 +118,7 @@ class Report(ReportData, Detailed):
 
     def save_rows(self, path: str | os.PathLike[str]) -> Path:
         """Write `rows()` as CSV, in which no name or label can act as a spreadsheet formula."""
-        return write_whole(Path(path).expanduser(), spreadsheet(self.rows()))
+        return write_whole(Path(path).expanduser(), spreadsheet(self.rows(), os.linesep))
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON. Keys are only ever added; what is infinite or missing is null."""

@@ -221,11 +221,7 @@ def plan(
     except UnicodeError as error:
         raise InputError(f"{groups} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     jobs = mitrain.plan(rows, directory, groups=names, loss=losses.described(), **options.given(**vars(sizes)))
-    print(
-        f"Wrote {len(jobs)} jobs to {jobs[0].parent}. For each, train on its 'train' rows with its 'seed', and save "
-        f"the 'losses' of its 'evaluate' rows as {directory / 'results'}/NAME.npz or .json. Then run: mitrain report "
-        f"{directory}"
-    )
+    print(Notice("plan_written", count=len(jobs), jobs=jobs[0].parent, results=directory / "results", plan=directory))
 
 
 def report(

@@ -96,10 +96,9 @@ def with_slices(report: Report, labels: Any, column: str) -> Report:
     frame = report.by(labels)
     frame["slice"] = frame["slice"].astype(object).fillna("(missing)").map(str)
     lines: list[dict[Any, Any]] = frame.to_dict("records")
-    rows: list[list[Cell]] = [
-        [line["slice"], line["examples"], *(Interval(line[x], line[f"{x}_low"], line[f"{x}_high"]) for x in _PARTS)]
-        for line in lines
-    ]
+    rows: list[list[Cell]] = [[line["slice"], line["examples"]] for line in lines]
+    for row, line in zip(rows, lines, strict=True):
+        row += [Interval(line[x], line[f"{x}_low"], line[f"{x}_high"]) for x in _PARTS]
     plain = [{name: finite_or_none(x) if isinstance(x, float) else x for name, x in line.items()} for line in lines]
     table = Table(f"By {column}", [column, "Examples", *_PARTS.values()], rows, [Notice("slices")])
     return replace(report, sections={**report.sections, "slices": Section(json=plain, tables=[table], prominent=True)})

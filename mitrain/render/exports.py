@@ -131,7 +131,7 @@ def csv_text(document: Document) -> str:
     return spreadsheet(pd.DataFrame(records, dtype=object))
 
 
-def spreadsheet(frame: Any) -> str:
+def spreadsheet(frame: Any, line_end: str = "\r\n") -> str:
     """Return a frame as CSV in which no text can act as a formula: any that could gets a leading apostrophe."""
 
     def guarded(cell: object) -> object:
@@ -139,5 +139,5 @@ def spreadsheet(frame: Any) -> str:
         return f"'{cell}" if could_run and not re.fullmatch(r"[-+]?\d+(\.\d+)?", str(cell)) else cell
 
     rows = [map(guarded, row) for row in (frame.columns, *frame.astype(object).where(frame.notna(), None).to_numpy())]
-    csv.writer(buffer := io.StringIO()).writerows(rows)
+    csv.writer(buffer := io.StringIO(), lineterminator=line_end).writerows(rows)
     return buffer.getvalue()

@@ -95,7 +95,5 @@ def _column(cells: Sequence[Cell], *, stacked: bool) -> list[Text]:
     parts = [cell_parts(cell) for cell in cells]
     # Padding the values lines up the intervals after them.
     width = max((len(value) for value, interval in parts if interval), default=0)
-    return [
-        Text.assemble(value.ljust(width), "\n" if stacked else " ", (interval, "dim")) if interval else _text(value)
-        for value, interval in parts
-    ]
+    gap = "\n" if stacked else " "
+    return [Text.assemble(value.ljust(width), gap, (ends, "dim")) if ends else _text(value) for value, ends in parts]
