@@ -10,7 +10,7 @@ from mitrain.catalog.symbols import TERMS
 from mitrain.document import Document, Mark, Marks, Table
 from mitrain.estimate import Estimate
 from mitrain.render.audit_document import settings_of, theorems_of
-from mitrain.render.paper import Study, study_of
+from mitrain.render.paper import Study
 from mitrain.render.summary import short_names
 from mitrain.report import Detailed, Report, best_few, criterion, overview, remarks, row_tables_of
 
@@ -78,7 +78,7 @@ class Comparison(Detailed):
         }
 
     def _study(self) -> Study:
-        return study_of(self.reports, "Learner")
+        return Study(self.reports, "Learner")
 
     def _document(self) -> Document:
         first = next(iter(self.reports.values()))
@@ -94,7 +94,7 @@ class Comparison(Detailed):
         measure, sign, _ = criterion(self.reports)
         marks = [Mark(label, d.scores.get(measure, d.test)) for label, d in pairs]
         learners = [f"{name!r}: {report.runs.setup.learner}" for name, report in self.reports.items()]
-        title = f"Comparison on {setup.data}, at n = {setup.n:,}"
+        title = f"Comparison on {setup.data}, at n={setup.n:,}"
         return Document(
             title=title,
             conclusion=self.conclusion,

@@ -17,7 +17,7 @@ from mitrain.render import summary
 from mitrain.render.audit_charts import checkpoint_unit
 from mitrain.render.audit_document import audit_document
 from mitrain.render.exports import spreadsheet
-from mitrain.render.paper import Study, study_of, write_paper
+from mitrain.render.paper import Study, write_paper
 from mitrain.render.report_data import ReportData
 from mitrain.render.result import Result, write_whole
 from mitrain.render.terminal import plain_text
@@ -218,7 +218,7 @@ class Report(ReportData, Detailed):
         }
 
     def _study(self) -> Study:
-        return study_of({"": self})
+        return Study({"": self})
 
     def _document(self) -> Document:
         return audit_document(self, self.rows)

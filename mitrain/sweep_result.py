@@ -23,7 +23,7 @@ from mitrain.render.audit_charts import (
     two_gaps,
 )
 from mitrain.render.audit_document import settings_of, theorems_of
-from mitrain.render.paper import Study, study_of
+from mitrain.render.paper import Study
 from mitrain.render.summary import short_name
 from mitrain.report import COLUMNS, Detailed, Report, best_few, overview, remarks, row_tables_of
 
@@ -85,7 +85,7 @@ class Sweep(Detailed):
 
     def _study(self) -> Study:
         names = numbered([str(x) for x in self._positions()])
-        return study_of(dict(zip(names, self.reports, strict=True)), self.over)
+        return Study(dict(zip(names, self.reports, strict=True)), self.over)
 
     def _document(self) -> Document:
         places, first = self._positions(), self.reports[0]
@@ -127,7 +127,7 @@ class Sweep(Detailed):
         swept = {"over": repr(self.over), "values": f"[{', '.join(map(shareable, map(repr, self.values)))}]"}
         whole, setup = overview(named, "Setting"), first.runs.setup
         title = f"Sweep over {self.over}: {short_name(setup.learner).partition('(')[0]} on {setup.data}"
-        title += "" if self.over == "n" else f", at n = {setup.n:,}"
+        title += "" if self.over == "n" else f", at n={setup.n:,}"
         return Document(
             title=title,
             conclusion=self.conclusion,

@@ -39,14 +39,14 @@ QUANTITIES = {
     "global": _whole("I(W;S)", "model and training set", methods=_OF_SAMPLE, remedy="add_noise"),
     "lautum": _whole("Lautum", "model and training set, reversed", methods=("known_law",), rung=False),
     "individual": _of_w("I(W;Zi)", _ONE, methods=_OF_EXAMPLE, remedy="add_noise"),
-    "individual_gaussian": _gaussian_form("I(W;Zi), Gaussian form", f"{_ONE}, if Gaussian"),
+    "individual_gaussian": _gaussian_form("I(W;Zi), Gaussian form", f"{_ONE}, assuming Gaussian weights"),
     "individual_evaluated": _of_w("I(W;Zi), evaluated", "one example and its loss", methods=_OF_LOSSES),
     "individual_by_row": _of_w("I(W;Zi), by row", "model and one row of the table", methods=("critic",), rung=False),
     "individual_pooled": _of_w(
         "I(W;Zi), pooled", "training and test losses", methods=("losses",), rung=False, pooled=True
     ),
     "global_smoothed": _whole("I(W';S)", "smoothed model and training set", methods=("channel",), rung=False),
-    "individual_smoothed": _gaussian_form("I(W';Zi)", f"smoothed {_ONE}, if Gaussian", rung=False),
+    "individual_smoothed": _gaussian_form("I(W';Zi)", f"smoothed {_ONE}, assuming Gaussian weights", rung=False),
     "trajectory_cmi": QuantityEntry("Path CMI", _PATH, "supersample", ("path",)),
 }
 INPUTS = {

@@ -4,6 +4,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -57,14 +58,14 @@ class BaseCertificate(Result):
     def _page(self, subject: str, marks: Sequence[Mark], facts: Sequence[tuple[str, Cell]], **parts: Any) -> Document:
         """Return the document that says `subject` is at most the bound. `marks` lead from the measurement to it."""
         entry, bound = CERTIFIED[self.method], rounded_up(self.risk_bound, 4)
-        conclusion = f"With probability at least 1 − {self.delta:.6g}, {subject} is at most {bound:g}."
+        conclusion = f"With probability at least {1 - Decimal(str(self.delta)):%}, {subject} is at most {bound:g}."
         if self.vacuous:
             conclusion += f" This is vacuous: a constant predictor, or the loss's range, gives {self._trivial:.4g}."
-        marks = [*marks, Mark("Risk bound", bound), Mark("Without a model", self._trivial, baseline=True)]
+        marks = [*marks, Mark("Risk bound", bound), Mark("Loss without a model", self._trivial, baseline=True)]
         return Document(
             title=f"{entry.title} certificate",
             conclusion=conclusion,
-            facts=[*facts, *((mark.label, mark.number) for mark in marks), ("Tried", self.tried)],
+            facts=[*facts, *((mark.label, mark.number) for mark in marks), ("Models tried", self.tried)],
             warnings=self.warnings,
             notes=entry.assumes,
             charts=[Marks(title="From the measured risk to the certificate", axis="Risk", marks=marks)],

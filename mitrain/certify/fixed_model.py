@@ -65,7 +65,7 @@ class ModelCertificate(BaseCertificate):
             *([("Bits in the saved file", self.bits)] if self.bits else []),
         ]
         subject = "this model's error rate" if self.loss == "zero_one" else f"this model's mean {loss} loss"
-        return self._page(subject, [Mark("On the counted rows", self.sample_risk)], facts)
+        return self._page(subject, [Mark("Measured on those rows", self.sample_risk)], facts)
 
 
 def as_pair(data: Any) -> tuple[Any, Any]:

@@ -17,6 +17,7 @@ from mitrain.render.report_data import ReportData
 from mitrain.render.summary import BUILT_IN, shown_bounds
 
 MOST_CURVES = 3
+_SUBJECTS = {"expected_gap": "Expected gap", "expected_risk": "Expected risk", "model_risk": "One model's risk"}
 BOUNDS, INFORMATION, CHECKPOINTS = "Every bound", "What the model reveals, in nats", "Checkpoints"
 
 
@@ -54,7 +55,7 @@ def answer_chart(report: ReportData) -> Marks:
     marks.append(Mark("Test", report.risks.test, "Loss", baseline=True))
     marks += _constant(report, "Loss")
     for design in dict.fromkeys(designs):
-        marks += _beside(report, design, "gap", [bound for bound in usable.values() if bound.design == design])
+        marks += _beside(report, design, "expected_gap", [bound for bound in usable.values() if bound.design == design])
     advice = Notice("chart_contradicted") if report.contradicted else ""
     if report.headline:
         advice = Notice("chart_headline", title=report.bounds[report.headline].title)
@@ -66,10 +67,10 @@ def answer_chart(report: ReportData) -> Marks:
 def bounds_chart(report: ReportData) -> Marks | None:
     marks, limits = [], report.runs.setup.loss.range
     bounded = any(bound.status != "unavailable" for bound in report.bounds.values())
-    for design, subject in product(design_order(report), ("gap", "risk")):
-        bounds = _available(report, design, f"expected_{subject}").values()
-        if bounds or (subject == "gap" and not bounded):
-            marks += _beside(report, design, subject, bounds)
+    for design, on in product(design_order(report), _SUBJECTS):
+        bounds = _available(report, design, on).values()
+        if bounds or (on == "expected_gap" and not bounded):
+            marks += _beside(report, design, on, bounds)
     pooled = any(is_pooled(bound.uses) and bound.status == "ok" for bound in report.bounds.values())
     legend = Notice("chart_of_bounds", level=100 * report.confidence)
     caption = joined(legend, Notice("chart_pooled") if pooled else "", two_gaps(report))
@@ -78,10 +79,11 @@ def bounds_chart(report: ReportData) -> Marks | None:
     return replace(chart, topic=BOUNDS) if marks else None
 
 
-def _beside(report: ReportData, design: str, subject: str, bounds: Iterable[Bound]) -> list[Mark]:
+def _beside(report: ReportData, design: str, on: str, bounds: Iterable[Bound]) -> list[Mark]:
     """Return a group of marks: a design's measured gap or risk, and then its bounds."""
-    risks, group = report.designs[design], f"Expected {subject}, {design_name(design)} design{at_own_n(report, design)}"
-    marks = [Mark(f"Measured {subject}", risks.gap if subject == "gap" else risks.test, group, baseline=True)]
+    risks, group = report.designs[design], f"{_SUBJECTS[on]}, {design_name(design)} design{at_own_n(report, design)}"
+    subject, measured = ("gap", risks.gap) if on == "expected_gap" else ("risk", risks.test)
+    marks = [Mark(f"Measured {subject}", measured, group, baseline=True)]
     for bound in sorted(bounds, key=lambda bound: bound.value):
         note = "vacuous" if bound.status == "vacuous" else f"≤ {short_text(rounded_up(bound.high))}"
         note += ", assumes Gaussian weights" if is_modelled(bound.uses) else ""

@@ -8,7 +8,7 @@ import re
 import textwrap
 from bisect import bisect
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal
 from itertools import accumulate, compress
 from pathlib import Path
@@ -20,7 +20,7 @@ from mitrain.catalog.theorem import DERIVED
 from mitrain.designs.design import design_name
 from mitrain.document import Measured, printable
 from mitrain.errors import InputError, listed
-from mitrain.estimate import Bound, Risks
+from mitrain.estimate import Bound
 from mitrain.notices import Notice
 from mitrain.render.audit_charts import distinct, title_along
 from mitrain.render.exports import latex_number, latex_text, tabular
@@ -45,29 +45,20 @@ _FOOTNOTES = {
 }
 
 
-class Setting(NamedTuple):
-    """One audit. `lead` is the design that its verdict speaks of, and `remarks` are for the paper's author."""
-
-    designs: Mapping[str, Risks]
-    bounds: Mapping[str, Bound]
-    lead: str
-    remarks: Sequence[str]
-    contradicted: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Study:
-    """Audits by the names of their settings. `over` is what was varied, and `usual` the bounds shown by default."""
+    """Audits by the names of their settings, and what was varied. An ERM audit adds its `usual` bounds and its δ."""
 
+    settings: Mapping[str, ReportData]
     over: str = ""
-    settings: Mapping[str, Setting]
-    usual: Sequence[str]
-    n: int | None
-    loss: str
-    confidence: float
+    usual: Sequence[str] | None = None
     delta: float | None = None
-    other_sizes: Mapping[str, int] = field(default_factory=dict)
-    """The n of each design that trains on fewer examples than the leading one."""
+
+    def usual_keys(self) -> Sequence[str]:
+        """Return `usual`, or else the headlines and the few bounds of the leading design that differ."""
+        audits = self.settings.values()
+        ranked = [{key: a.bounds[key] for key in a.ranking if a.bounds[key].design == a.gap_design} for a in audits]
+        return self.usual or [*(audit.headline for audit in audits if audit.headline), *distinct(ranked)]
 
     def picked(self, keys: Iterable[str]) -> dict[str, Bound]:
         """Return each key's bound at a setting where it applies."""
@@ -78,7 +69,7 @@ class Study:
             raise InputError(Notice("bound_not_shown", key=absent[0], reason=known[absent[0]].reason))
         return {key: usable[key] for key in keys}
 
-    def along(self, key: str) -> list[tuple[Setting, Bound]]:
+    def along(self, key: str) -> list[tuple[ReportData, Bound]]:
         """Return the settings at which a bound applies, each with that bound."""
         found = ((setting, setting.bounds.get(key)) for setting in self.settings.values())
         return [(setting, bound) for setting, bound in found if bound and bound.status != "unavailable"]
@@ -91,28 +82,6 @@ class Series(NamedTuple):
     entries: Sequence[str]
     design: str = ""
     theorem: str = ""
-
-
-def study_of(audits: Mapping[str, ReportData], over: str = "") -> Study:
-    settings, ranked, losses = {}, [], []
-    for name, audit in audits.items():
-        setup, lead = audit.runs.setup, audit.gap_design
-        remarks = (setup.learner, *audit.warnings, *audit.notes)
-        settings[name] = Setting(audit.designs, audit.bounds, lead, remarks, audit.contradicted)
-        ranked.append({key: audit.bounds[key] for key in audit.ranking if audit.bounds[key].design == lead})
-        losses.append(setup.loss.name.replace("zero_one", "0-1").replace("_", " "))
-        if setup.loss.clipped and setup.loss.range:
-            losses[-1] += ", clipped to [{:.4g}, {:.4g}]".format(*setup.loss.range)
-    first = next(iter(audits.values()))
-    return Study(
-        over=over,
-        settings=settings,
-        usual=[*(audit.headline for audit in audits.values() if audit.headline), *distinct(ranked)],
-        n=first.runs.setup.n if len({audit.runs.setup.n for audit in audits.values()}) == 1 else None,
-        loss=" or ".join(dict.fromkeys(losses)),
-        confidence=first.confidence,
-        other_sizes={name: own.n for name, own in first.runs.designs.items() if own.n != first.runs.setup.n},
-    )
 
 
 def check_paper(path: str | os.PathLike[str]) -> tuple[Path, Path]:
@@ -129,7 +98,7 @@ def check_keys(keys: Iterable[str], known: Collection[str], usable: Collection[s
 
 def write_paper(study: Study, path: str | os.PathLike[str], keys: Iterable[str] | None) -> Path:
     table, references = check_paper(path)
-    picked = study.picked(study.usual if keys is None else keys)
+    picked = study.picked(study.usual_keys() if keys is None else keys)
     cited = dict.fromkeys(_KEYS[name] for bound in picked.values() for name in _sources(bound) if name in _KEYS)
     held = references.read_bytes() if references.exists() else b""
     added = "".join(f"\n{SOURCES[key].bibtex(key)}\n" for key in cited if f"{{{key},".encode() not in held)
@@ -154,7 +123,8 @@ def _lines(study: Study, picked: Mapping[str, Bound], label: str) -> Iterator[st
             room = MOST_LINES
         pages[-1] += panel
         room -= height
-    caption = "Generalization gap" + (" and bounds" if picked else "") + (f" at $n = {study.n}$" if study.n else "")
+    n, *others = {audit.runs.setup.n for audit in study.settings.values()}
+    caption = "Generalization gap" + (" and bounds" if picked else "") + ("" if others else f" at $n = {n}$")
     for number, page in enumerate(pages, 1):
         continued, suffix = (", continued", f"-{number}") if number > 1 else ("", "")
         yield from (r"\begin{table}", rf"  \caption{{{caption}{continued}.}}", rf"  \label{{tab:{label}{suffix}}}")
@@ -165,9 +135,9 @@ def _lines(study: Study, picked: Mapping[str, Bound], label: str) -> Iterator[st
 
 def _remarks(study: Study, picked: Mapping[str, Bound]) -> Iterator[str]:
     """Yield what the author should know before they quote the table."""
-    shared = set.intersection(*(set(setting.remarks) for setting in study.settings.values()))
-    for name, setting in study.settings.items():
-        yield from (text if text in shared else f"{name}: {text}" for text in setting.remarks)
+    said = {name: (a.runs.setup.learner, a.conclusion, *a.warnings, *a.notes) for name, a in study.settings.items()}
+    shared = set.intersection(*map(set, said.values()))
+    yield from (text if text in shared else f"{name}: {text}" for name in said for text in said[name])
     for _, bound in (pair for key in picked for pair in study.along(key)):
         if bound.assumes:
             yield f"{bound.title} assumes: {'; '.join(bound.assumes)}."
@@ -176,10 +146,13 @@ def _remarks(study: Study, picked: Mapping[str, Bound]) -> Iterator[str]:
 
 def _notes(study: Study, picked: Mapping[str, Bound], series: Sequence[Series]) -> list[str]:
     named, entries = {each.design for each in series if each.design}, [x for each in series for x in each.entries]
-    leads = " or ".join(dict.fromkeys(design_name(setting.lead) for setting in study.settings.values()))
-    notes = [f"Loss: {study.loss}. Design: {leads}{', unless named' if named else ''}."]
-    notes.append(f"± spans the {100 * study.confidence:g}% interval.")
-    notes += [f"The {design_name(d)} design has n = {n:,}." for d, n in study.other_sizes.items() if d in named]
+    audits = [*study.settings.values()]
+    leads = " or ".join(dict.fromkeys(design_name(audit.gap_design) for audit in audits))
+    losses, first = " or ".join(dict.fromkeys(map(_loss_name, audits))), audits[0].runs
+    notes = [f"Loss: {losses}. Design: {leads}{', unless named' if named else ''}."]
+    notes.append(f"± spans the {100 * audits[0].confidence:g}% interval.")
+    others = [design for design in first.designs if design in named and first.n_of(design) != first.setup.n]
+    notes += [f"The {design_name(design)} design has n = {first.n_of(design):,}." for design in others]
     if picked:
         notes.append("A bound is the upper end of its interval, rounded up.")
     if study.delta is not None and any(bound.on == "model_risk" for bound in picked.values()):
@@ -190,16 +163,22 @@ def _notes(study: Study, picked: Mapping[str, Bound], series: Sequence[Series]) 
     return [f"  {note}" for note in (latex_text(" ".join(notes)), *footnotes)]
 
 
+def _loss_name(audit: ReportData) -> str:
+    loss = audit.runs.setup.loss
+    clipping = ", clipped to [{:.4g}, {:.4g}]".format(*loss.range) if loss.clipped and loss.range else ""
+    return loss.name.replace("zero_one", "0-1").replace("_", " ") + clipping
+
+
 def _series(study: Study, picked: Mapping[str, Bound]) -> Iterator[Series]:
     """Yield each bound after the measured gap or loss of its own design. The leading design has no name."""
 
     def measured(part: str, title: str, design: str) -> Series:
-        found = (setting.designs.get(design or setting.lead) for setting in study.settings.values())
+        found = (setting.designs.get(design or setting.gap_design) for setting in study.settings.values())
         return Series(title, [measurement(getattr(risks, part)) if risks else ABSENT for risks in found], design)
 
     groups: dict[str, list[str]] = {"": []}
     for key, example in picked.items():
-        leads = all(bound.design == setting.lead for setting, bound in study.along(key))
+        leads = all(bound.design == setting.gap_design for setting, bound in study.along(key))
         groups.setdefault("" if leads else example.design, []).append(key)
     if not study.over:
         yield measured("train", "Training loss", "")

@@ -115,7 +115,7 @@ def test_the_first_chart_has_the_measured_losses_and_the_quoted_bound(table_repo
 def test_an_erm_audits_chart_shows_its_tables_numbers(erm_report):
     document = erm_report._document()
     listed = {row[0].removesuffix(" (vacuous)"): row[2] for row in document.tables[1].rows if row[2] != "unavailable"}
-    assert {mark.label: mark.number for mark in document.charts[0].marks} == listed
+    assert {mark.label: mark.number for mark in document.charts[0].marks if mark.in_view} == listed
 
 
 def test_any_chart_is_found_by_its_title_and_gets_a_figure(result):

@@ -16,11 +16,12 @@ from mitrain.catalog import QUANTITIES
 from mitrain.catalog.symbols import ERM_TERMS
 from mitrain.checks.bounds import ROUNDING
 from mitrain.designs.tallied import TalliedRuns, Tally
-from mitrain.document import Cell, Document, Mark, Marks, Table, short_text
+from mitrain.document import Cell, Document, Table, short_text
 from mitrain.estimate import Estimate
 from mitrain.notices import Notice, grouped
+from mitrain.render.audit_charts import bounds_chart
 from mitrain.render.audit_document import theorems_of
-from mitrain.render.paper import Setting, Study
+from mitrain.render.paper import Study
 from mitrain.render.summary import footnotes, loss_lines, nats, notations, quoted, short_name
 from mitrain.report import FORMAT, Report
 
@@ -107,7 +108,7 @@ def verdict(facts: ERMFacts, record: TalliedRuns, cmi: Estimate) -> tuple[Verdic
 
 _TARGETS = {"expected_gap": "mean gap", "expected_risk": "mean risk", "model_risk": "one model's risk"}
 _KINDS = "An 'estimate' is near the truth; 'upper' estimates something at least the truth, and 'lower' at most."
-_SUMMARY = (("global", "", "xu_raginsky"), ("cmi", "", "cmi_root"), ("e_cmi", ", per example", "e_cmi_root"))
+_SUMMARY = (("global", "", "xu_raginsky"), ("cmi", ", total", "cmi_root"), ("e_cmi", ", per example", "e_cmi_root"))
 _COMPRESSION_CAP = "the most CMI that a compression scheme of the declared size can have"
 # Every bound's first assumptions, on its examples and its loss, hold here, and the table states them once.
 _SHARED_ASSUMPTIONS = 2
@@ -171,16 +172,8 @@ class ERMReport(Report):
         }
 
     def _study(self) -> Study:
-        setup = self.setup
-        remarks = (setup["class"], self.conclusion, *self.notes)
-        return Study(
-            settings={"": Setting(self.designs, self.bounds, "supersample", remarks)},
-            usual=[key for key, bound in self.bounds.items() if bound.status == "ok"],
-            n=setup["n"],
-            loss=setup["loss"]["name"].replace("zero_one", "0-1"),
-            confidence=setup["confidence"],
-            delta=setup["delta"],
-        )
+        usual = [key for key, bound in self.bounds.items() if bound.status == "ok"]
+        return Study({"": self}, usual=usual, delta=self._facts.delta)
 
     def _document(self) -> Document:
         setup = self.setup
@@ -206,7 +199,7 @@ class ERMReport(Report):
             warnings=self.warnings,
             terms=ERM_TERMS | {"cap": _COMPRESSION_CAP} if setup["compression"] else ERM_TERMS,
             row_tables=lambda: [Table("Consistency", ["Counterexample"], [[str(own)]])] if own else [],
-            charts=[self._chart()],
+            charts=[*filter(None, [bounds_chart(self)])],
             theorems=theorems_of(self.bounds),
             settings=list((self.runs.setup.arguments | {"confidence": str(self.confidence)}).items()),
         )
@@ -233,22 +226,6 @@ class ERMReport(Report):
             rows.append(["Rademacher R̂", self.rademacher, self.rademacher.kind, self.rademacher.method])
         title = "Complexity; information is in nats, and e-CMI is per example"
         return Table(title, ["Quantity", "Value", "Kind", "From"], rows, [_KINDS])
-
-    def _chart(self) -> Marks:
-        marks, ranked = [], sorted(self.bounds.values(), key=lambda bound: bound.value)
-        for on, target in _TARGETS.items():
-            name, measured = ("gap", self.risks.gap) if on == "expected_gap" else ("risk", self.risks.test)
-            found, group = [b for b in ranked if b.on == on and b.status != "unavailable"], f"Bounds on {target}"
-            marks += [Mark(f"Measured {name}", measured, group, baseline=True)] if found or on == "expected_gap" else []
-            marks += [Mark(b.title, b, group, note="vacuous" * (b.status == "vacuous")) for b in found]
-        return Marks(
-            title="Bounds beside the measured gap and risk",
-            axis="Loss",
-            marks=marks,
-            ceiling=1.0,
-            caption="Diamonds are measured and circles are bounds, each with its interval; an arrow is off the scale. "
-            "The gap is the risk less the training loss.",
-        )
 
     def _bounds_table(self) -> Table:
         risks = self.risks
