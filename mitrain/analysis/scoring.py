@@ -50,8 +50,9 @@ def measure_scores(runs: Runs, findings: Findings, scoring: Any) -> dict[str, Sc
     truths = [side["truth"][np.unique(side["example"], return_index=True)[1]] for side in sides]
     fewest = [np.unique(truth, return_counts=True)[1].min() if len(classes) else 0 for truth in truths]
     found, level, factor = {}, findings.confidence, _factor(runs) if runs.index is None or findings.table_size else 0
-    for name, scorer in scorers(scoring).items():
-        given = scoring[name] if isinstance(scoring, Mapping) else name
+    # The loss may have asked for the RMSE, whatever the scorers are.
+    for name, scorer in (scorers(scoring) | scorers("rmse" if "rmse" in names else None)).items():
+        given = scoring.get(name, name) if isinstance(scoring, Mapping) else name
         sign, kind = -1 if given in ERRORS else 1, ERRORS.get(given, given) if isinstance(given, str) else ""
         values = [_replicates(name, scorer, side, classes) for side in sides]
         shown = (_shaped(jackknife(values[k], factor, level), kind, fewest[k], level) for k in (0, 1))

@@ -133,15 +133,22 @@ def audit_model(
     losses: Losses,
     showing: Showing,
     written: FileFormat,
+    groups: Annotated[str | None, option("Rows with one value here count as one example.", "COLUMN")] = None,
+    ungrouped: Annotated[bool, option("Count copies of a row separately.", None, "--ungrouped")] = False,
+    scoring: Annotated[list[str] | None, option("A scorer, as for audit. Repeatable.", "NAME")] = None,
     confidence: options.Confidence = None,
     rows: options.Rows = None,
 ) -> None:
     """Audit one fitted model from its saved predictions: its error, a certificate, and what it leaks."""
-    keys, tables = showing.paper_keys(), [_read(file, [target, *prediction], written) for file in (train, test)]
-    for table, name in product(tables, (target, *prediction)):
+    columns = [target, *prediction, *filter(None, [groups])]
+    keys, tables = showing.paper_keys(), [_read(file, columns, written) for file in (train, test)]
+    for table, name in product(tables, columns):
         table.refuse_missing(name, "column")
     parts = [tuple(table.frame[names].to_numpy() for names in (prediction, target)) for table in tables]
-    report = mitrain.audit_model(None, *parts, loss=losses.described(), **options.given(confidence=confidence))
+    settings = options.given(confidence=confidence, scoring=scoring, groups=False if ungrouped else None)
+    if groups:
+        settings["groups"] = [table.frame[groups] for table in tables]
+    report = mitrain.audit_model(None, *parts, loss=losses.described(), **settings)
     setup = replace(report.runs.setup, data=f"{train.name} and {test.name} (target {target!r})")
     report = replace(report, runs=replace(report.runs, setup=setup))
     showing.show(with_lines(report, {"line": np.concatenate([t.frame.index for t in tables])}), keys, rows)

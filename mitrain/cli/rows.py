@@ -38,7 +38,9 @@ def with_lines(report: Report, places: Places) -> Report:
     @functools.cache
     def rows() -> pd.DataFrame:
         ranked = report.rows()
-        if "group" in places:
+        if "rows" in ranked:
+            ranked = ranked.assign(row=[rows[0] for rows in ranked["rows"]])
+        elif "group" in places:
             names, first = np.unique(places["group"], return_index=True)
             ranked = ranked.assign(row=first[np.searchsorted(names, ranked["index"].to_numpy(names.dtype))])
         for name in filter(places.__contains__, ("line", "id")):

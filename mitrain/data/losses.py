@@ -15,8 +15,7 @@ from mitrain.data.learner import Output
 from mitrain.data.named_losses import POWERS, NamedLoss, Scored, canonical, check_data
 from mitrain.data.predictions import ClassScores, predicted
 from mitrain.data.sources import Examples, Table
-from mitrain.data.tasks import Outputs, Task, as_matrix, clusters, fractional, ranks
-from mitrain.data.tasks import labels_of as labels_of
+from mitrain.data.tasks import Outputs, Task, as_matrix, clusters, fractional, labels_of, ranks
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
 from mitrain.notices import Notice
@@ -84,6 +83,8 @@ class Loss:
         # Losses that were computed elsewhere may go by any name, if something is said of them.
         described = any(fact is not None for fact in (self.range, self.clip, self.sub_gaussian, self.psi))
         object.__setattr__(self, "name_or_function", canonical(self.name_or_function, any_name=described))
+        if described and self.name_or_function == "rmse":
+            raise InputError(Notice("rmse_with_limits"))
         if self.outputs not in (None, "logits", "probabilities") or not isinstance(self.class_axis, int | None):
             raise InputError(Notice("bad_meaning", outputs=repr(self.outputs), axis=repr(self.class_axis)))
         # A store knows a loss by its own attributes, so a loss that declares none of these resumes older stores.
@@ -112,7 +113,7 @@ class Loss:
 
     def facts(self) -> LossFacts:
         """What the bounds may assume of this loss."""
-        kind = self.name_or_function
+        kind = "squared" if self.name_or_function == "rmse" else self.name_or_function
         name = kind if isinstance(kind, str) else getattr(kind, "__name__", type(kind).__name__)
         limits = self.clip if isinstance(self.clip, tuple) else self.range
         if limits is None and kind in ("zero_one", "hamming", "brier", "ranking"):

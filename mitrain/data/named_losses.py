@@ -11,23 +11,21 @@ from scipy.special import softmax
 
 from mitrain.data import tasks
 from mitrain.data.learner import Output
-from mitrain.data.predictions import CERTAIN as CERTAIN
-from mitrain.data.predictions import ClassScores as ClassScores
-from mitrain.data.predictions import picks_top_class, predicted
+from mitrain.data.predictions import ClassScores, picks_top_class, predicted
 from mitrain.data.tasks import Task, as_matrix, fractional
 from mitrain.errors import InputError, listed
 from mitrain.estimate import Floats
 from mitrain.notices import Notice
 from mitrain.rows import as_array, copied, label_field, labelled, storable
 
-_fractional, _predictions = fractional, predicted
-
 _NAMES = ("zero_one", "balanced_zero_one", "hamming", "squared", "absolute", "brier", "log", "ranking", "next_token")
 _ALIASES = {"0_1": "zero_one", "log_loss": "log", "squared_error": "squared", "absolute_error": "absolute"}
 _ALIASES |= {"accuracy": "zero_one", "mse": "squared", "mae": "absolute", "ndcg": "ranking"}
-_NO_MEAN = re.compile(r"(^|_)(auc|auroc|f1|fbeta|precision|recall|r2|mcc|rmse)(_|$)")
+_ALIASES |= {"root_mean_squared_error": "rmse"}
+_NO_MEAN = re.compile(r"(^|_)(auc|auroc|f1|fbeta|precision|recall|r2|mcc)(_|$)")
 MOST_NUMBERED_CLASSES = 20
-POWERS = {"squared": 2, "absolute": 1}
+# The loss `rmse` is the squared one, with its root among the scorers.
+POWERS = {"squared": 2, "absolute": 1, "rmse": 2}
 # Predicting 0 and 1 for the labels −1 and 1 makes about half of the predictions stray.
 _STRAY_SHARE = 0.25
 # Each row's loss; its prediction, where that is one value which fixes the loss; and its score for the attack.
@@ -42,7 +40,7 @@ def canonical(loss: Any, *, any_name: bool = False) -> str | Callable[[Any, Any]
     name = re.sub(r"[-\s]", "_", str(getattr(loss, "__name__", loss)).lower())
     if _NO_MEAN.search(name):
         raise InputError(Notice("no_mean", name=name))
-    if (name := _ALIASES.get(name, name)) in _NAMES and not is_metric:
+    if (name := _ALIASES.get(name, name)) in (*_NAMES, *POWERS) and not is_metric:
         return name
     if any_name and isinstance(loss, str):
         return loss

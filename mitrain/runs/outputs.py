@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from mitrain.data.learner import Output
-from mitrain.data.losses import RESIDUAL_LOSSES, labels_of
-from mitrain.data.named_losses import ClassScores, _fractional, _predictions
+from mitrain.data.losses import RESIDUAL_LOSSES
+from mitrain.data.predictions import ClassScores, picks_top_class, predicted
 from mitrain.data.sources import Examples, Table
+from mitrain.data.tasks import fractional, labels_of
 from mitrain.designs.design import Arrays, Design, Run
 from mitrain.errors import InputError
 from mitrain.notices import Notice
@@ -73,15 +75,16 @@ class OutputRecorder(Recorder):
     def around(cls, plain: Recorder, scoring: Any, table: Table, lead: str) -> Recorder:
         """Return a recorder for `scoring`. If that is None, only the verdict on a rare class needs one."""
         labels = labels_of(table.pair)[plain.scorer.labelled_rows(table.pair)]
-        amounts = plain.scorer.facts.name in RESIDUAL_LOSSES or _fractional(labels)
+        amounts = plain.scorer.facts.name in RESIDUAL_LOSSES or fractional(labels)
         classes, counts = np.unique(labels[:0] if amounts else labels, return_counts=True)
         rare = plain.scorer.facts.name == "zero_one" and labels.shape[1] == 1 and counts.min() < _RARE * counts.max()
-        if not (named := scorers(scoring)) and not (rare and scoring is None):
+        named = scorers(scoring) | scorers("rmse" if plain.scorer.loss.name_or_function == "rmse" else None)
+        if not named and not (rare and scoring is None):
             return plain
         if not labels.size:
             raise InputError(Notice("no_labels"))
         # Only a scorer that goes by its own name can be found again when a store is loaded.
-        names = ["?" * (isinstance(scoring, Mapping) and scoring[name] != name) + name for name in named]
+        names = ["?" * (isinstance(scoring, Mapping) and scoring.get(name, name) != name) + name for name in named]
         return cls(**vars(plain), lead=lead, scoring=named, names=names, classes=classes)
 
     def __call__(
@@ -110,7 +113,7 @@ class OutputRecorder(Recorder):
         model, inputs, labels = output.trained.hypothesis, sample[0], labels_of(sample)
         single = len(self.classes) > 1 and labels.shape[1] == 1
         table = ClassScores.of(model, inputs, labels, self.scorer.task) if single else None
-        found = {"truth": labels, "predict": _predictions(output, inputs, labels, table)}
+        found = {"truth": labels, "predict": predicted(output, inputs, labels, table)}
         found = {key: values[:, 0] if labels.shape[1] == 1 else values for key, values in found.items()}
         if table:
             columns = table.classes[:, None] == self.classes
@@ -121,4 +124,6 @@ class OutputRecorder(Recorder):
                     table if table.are_probabilities else ClassScores.of_method(model, "predict_proba", inputs, labels)
                 )
                 found["predict_proba"] = table.table @ columns
+            elif self.scoring and picks_top_class(output, self.scorer.task):
+                found["predict_proba"] = softmax(table.table, axis=1) @ columns
         return found | {"counted": self.scorer.labelled_rows(sample)}

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mitrain.data.losses import Loss, LossFacts, check_losses, compact
-from mitrain.data.named_losses import CERTAIN
+from mitrain.data.predictions import CERTAIN
 from mitrain.designs.design import Design, Memberships, Record
 from mitrain.designs.leave_out import LeaveOutRuns
 from mitrain.designs.resample import ResampleRuns

@@ -129,6 +129,16 @@ def test_the_command_reads_saved_predictions_and_gates(tmp_path):
     assert json.loads(result.stdout)["designs"]["model"]["test"]["value"] == pytest.approx(1 - MODEL.score(*TEST))
 
 
+@pytest.mark.parametrize("grouping", [[], ["--groups", "site"]])
+def test_the_command_names_the_lines_of_grouped_rows(tmp_path, grouping):
+    files = [str(tmp_path / name) for name in ("train.csv", "test.csv", "rows.csv")]
+    for file, (X, y) in zip(files, (repeated(TRAIN, 2), repeated(TEST, 2)), strict=False):
+        pd.DataFrame({"y": y, "p": expit(X[:, 0]), "site": X[:, 1]}).to_csv(file, index=False)
+    options = ["--target", "y", "--prediction", "p", "--scoring", "f1", "--rows", files[2], *grouping]
+    assert "Test f1" in CliRunner().invoke(app, ["audit-model", *files[:2], *options]).stdout
+    assert set(pd.read_csv(files[2])["line"]) == set(range(2, 402, 2))
+
+
 def test_an_audit_has_the_attack_by_class_and_names_the_exposed_one():
     X, y = np.arange(300.0)[:, None], (np.random.default_rng(0).random(300) < 0.1).astype(int)
 
@@ -237,7 +247,8 @@ def test_a_group_is_one_example():
 def test_scorers_have_scikit_learns_values():
     saved = [(MODEL.predict_proba(X), y) for X, y in (TRAIN, TEST)]
     for arguments in ((MODEL, TRAIN, TEST), (None, *saved)):
-        found = mitrain.audit_model(*arguments, scoring=["roc_auc", "f1"]).metrics()
+        found = mitrain.audit_model(*arguments, scoring=["roc_auc", "f1", "neg_brier_score"]).metrics()
+        assert -found["test_neg_brier_score"] == pytest.approx(np.mean((saved[1][0][:, 1] - TEST[1]) ** 2))
         assert found["test_roc_auc"] == pytest.approx(roc_auc_score(TEST[1], saved[1][0][:, 1]))
         assert found["train_f1"] == pytest.approx(f1_score(TRAIN[1], MODEL.predict(TRAIN[0])))
 

@@ -224,7 +224,12 @@ def test_refusals_name_their_cause():
     assert refusal(Loss, "log", outputs="scores") == "bad_meaning"
 
 
-@pytest.mark.parametrize("limits", [{}, {"clip": 5}])
-def test_rmse_is_not_answered_in_squared_units(limits):
-    with pytest.raises(mitrain.InputError):
-        mitrain.Loss("rmse", **limits)
+@pytest.mark.parametrize("scoring", [None, {"fit": "r2"}])
+def test_the_loss_rmse_gives_the_root_of_the_squared_error(scoring):
+    data, model = (X[:, :2], X[:, 2]), Ridge().fit(X[:30, :2], X[:30, 2])
+    found = mitrain.audit(Ridge(), data, loss="rmse", scoring=scoring, **FEW).metrics()
+    assert found["test_rmse"] ** 2 == pytest.approx(mitrain.audit(Ridge(), data, **FEW).metrics()["test"])
+    train, test = ([part[rows] for part in data] for rows in (slice(30), slice(30, None)))
+    found = mitrain.audit_model(model, tuple(train), tuple(test), loss="RMSE", scoring=scoring).metrics()
+    assert found["test_rmse"] == pytest.approx(metrics.root_mean_squared_error(test[1], model.predict(test[0])))
+    assert refusal(Loss, "rmse", clip=5) == "rmse_with_limits"
