@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import inspect
 import itertools
+import math
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ import numpy as np
 
 from mitrain.analysis.applying import ROUNDED
 from mitrain.analysis.auditing import analysis_options, analyze, audit
-from mitrain.analysis.population import population_risks, with_table_error
+from mitrain.analysis.population import choice_margins, entries_of, population_risks, with_table_error
 from mitrain.analysis.scoring import jackknife
 from mitrain.arguments import whole
 from mitrain.comparison import Comparison, Difference
@@ -28,6 +29,7 @@ from mitrain.document import numbered
 from mitrain.errors import InputError, listed
 from mitrain.estimate import Estimate, Floats
 from mitrain.estimators.intervals import mean_of
+from mitrain.estimators.population import widened
 from mitrain.learners.descent import Descent, NoiseLevels
 from mitrain.learners.output_noise import OutputNoise
 from mitrain.notices import Notice, joined
@@ -62,8 +64,19 @@ def compare(learners: Mapping[str, Any] | Sequence[Any], data: Any, **options: A
     }
     if len({report.runs.setup.grouped for report in reports.values()}) > 1:
         raise InputError("This store was begun without grouping copies. Pass groups=False, or a new folder.")
-    differences = tuple(_difference(*pair, reports) for pair in itertools.combinations(reports, 2))
-    return Comparison(reports=reports, differences=differences, conclusion=_conclusion(reports)[0])
+    choices, differences = {name: _choice_margin(report) for name, report in reports.items()}, []
+    for first, second in itertools.combinations(reports, 2):
+        found = _difference(first, second, reports)
+        gap, most = widened(found.gap, choices[first], choices[second]), reports[first].runs.setup.loss.range
+        most = math.inf if most is None else 2 * (most[1] - most[0])
+        differences.append(replace(found, gap=gap.within(-most, most)))
+    return Comparison(reports=reports, differences=tuple(differences), conclusion=_conclusion(reports)[0])
+
+
+def _choice_margin(report: Report) -> float:
+    """How much the learner's own gap may be understated, which the paired losses do not show."""
+    entries = entries_of(report.runs) if report.intervals == "population" and report.runs.index is not None else {}
+    return choice_margins(entries, report.confidence).get(report.gap_design, 0.0)
 
 
 def _check_options(function: str, options: Mapping[str, Any]) -> None:
@@ -104,7 +117,7 @@ def _difference(first: str, second: str, reports: Mapping[str, Report]) -> Diffe
         information = mean_of(terms - other_terms, confidence=confidence)
     if one.runs.index is not None:
         size = len(one.runs.index)
-        beyond = population_risks(paired, risks, size, limits, confidence)
+        beyond = population_risks(paired, risks, size, limits, confidence, difference=True)
         if one.intervals == "population":
             risks = beyond
             if information is not None:

@@ -1,14 +1,16 @@
 """Adds a table's own sampling error to what was measured on it, before any theorem is applied."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import get_args
 
 from mitrain.catalog import QUANTITIES
 from mitrain.designs.design import Limits, Record
 from mitrain.estimate import Estimate, Risks
 from mitrain.estimators.intervals import student_quantile
 from mitrain.estimators.leave_out import most_information
-from mitrain.estimators.population import HeldOut, error_of_terms, widened
+from mitrain.estimators.population import HeldOut, Part, error_of_terms, widened
 from mitrain.findings import Findings
 from mitrain.runs.runs import Runs
 
@@ -18,24 +20,39 @@ def held_out(record: Record) -> HeldOut | None:
     return None if seen is None or seen.rows is None else HeldOut.of(seen.member, seen.losses, seen.rows)
 
 
-def population_risks(record: Record, risks: Risks, size: int, limits: Limits | None, confidence: float) -> Risks:
+def population_risks(
+    record: Record, risks: Risks, size: int, limits: Limits | None, confidence: float, *, difference: bool = False
+) -> Risks:
     """Return `risks`, whose intervals are for a table of `size` examples, with intervals for its population."""
-    entries, losses, found = held_out(record), getattr(record, "test_losses", None), {}
-    least, most = limits or (-math.inf, math.inf)
-    for part in ("train", "test", "gap"):
-        own: Estimate = getattr(risks, part)
-        if own.kind == "exact" and own.low == own.high:  # One enumerated supersample makes no claim beyond itself.
-            found[part] = own
-        elif entries is not None:
-            wide = entries.interval(part, own.value, limits, confidence)
-            found[part] = replace(own, low=min(own.low, wide.low), high=max(own.high, wide.high))
-        elif part == "gap":
-            found[part] = with_table_error(own, record, size, confidence).within(least - most, most - least)
-        else:
-            spread = math.sqrt(2) * abs(own.value) if losses is None else float(losses.std(dtype=float))
-            margin = student_quantile(size - 1, confidence) * spread / math.sqrt(size)
-            found[part] = widened(own, margin).within(least, most)
-    return Risks(**found)
+    if risks.gap.kind == "exact" and risks.gap.low == risks.gap.high:
+        return risks  # One enumerated supersample makes no claim beyond itself.
+    if entries := held_out(record):
+        entries, found = replace(entries, difference=difference), []
+        for part in get_args(Part):
+            own = getattr(risks, part)
+            wide = entries.interval(part, own.value, limits, confidence, chosen=False)
+            found.append(replace(own, low=min(own.low, wide.low), high=max(own.high, wide.high)))
+        return Risks(*found)
+    losses = getattr(record, "test_losses", None)
+    spread = math.sqrt(2) * abs(risks.test.value) if losses is None else float(losses.std(dtype=float))
+    margin = student_quantile(size - 1, confidence) * spread / math.sqrt(size)
+    test, gap = widened(risks.test, margin), with_table_error(risks.gap, record, size, confidence)
+    if not record.holds_out:
+        # The test loss counts the rows that a run drew, so a learner that memorizes shows its gap only on the others.
+        masked = (1 - 1 / size) ** -min(record.n, size) - 1
+        below, above = masked * min(gap.value, 0), masked * max(gap.high, 0)
+        test, gap = (replace(one, low=one.low + below, high=one.high + above) for one in (test, gap))
+    return Risks(widened(risks.train, margin), test, gap).within(*limits or (-math.inf, math.inf))
+
+
+def choice_margins(entries: Mapping[str, HeldOut], confidence: float) -> dict[str, float]:
+    """Return each design's `choice_margin`, as judged by the design with the smallest training sets."""
+    smallest = min(entries.values(), key=lambda each: each.n, default=None)
+    return {name: each.choice_margin(confidence, smallest) for name, each in entries.items()}
+
+
+def entries_of(runs: Runs) -> dict[str, HeldOut]:
+    return {name: entries for name, record in runs.designs.items() if (entries := held_out(record))}
 
 
 def with_table_error(found: Estimate, record: Record, size: int, confidence: float, instability: float = 0) -> Estimate:
@@ -56,14 +73,15 @@ def with_table_error(found: Estimate, record: Record, size: int, confidence: flo
 
 def widen_information(runs: Runs, findings: Findings, size: int) -> None:
     """Widen each estimate of information, and each measured input of a theorem, and the risks of a hidden choice."""
-    entries = {name: own for name, record in runs.designs.items() if (own := held_out(record))}
-    instability = {name: each.instability for name, each in entries.items()}
-    findings.limited_by_rows = runs.lead in entries and entries[runs.lead].limited_by_rows(size, findings.confidence)
-    if runs.lead == "leave_out" and "supersample" in entries:
-        beside = entries["supersample"], runs.n_of("supersample"), size, findings.confidence
-        risks = entries[runs.lead].allowing_for_choice(findings.designs[runs.lead], *beside)
-        risks = risks.within(*findings.mean_limits)
-        findings.designs[runs.lead] = risks.within(*findings.limits or (-math.inf, math.inf))
+    entries, confidence = entries_of(runs), findings.confidence
+    findings.limited_by_rows = runs.lead in entries and entries[runs.lead].limited_by_rows(confidence)
+    for name, margin in choice_margins(entries, confidence).items():
+        risks = findings.designs[name]
+        if risks.gap.kind != "exact" or risks.gap.low < risks.gap.high:
+            risks = Risks(risks.train, widened(risks.test, margin, 0), widened(risks.gap, margin, 0))
+            findings.designs[name] = risks.within(*findings.mean_limits).within(
+                *findings.limits or (-math.inf, math.inf)
+            )
     for measured in (findings.information, findings.inputs):
         for name, found in measured.items():
             if not isinstance(found, Estimate) or not math.isfinite(found.value) or found.low == found.high:
@@ -75,5 +93,7 @@ def widen_information(runs: Runs, findings: Findings, size: int) -> None:
             if quantity and seen is not None:
                 # Neither a loss nor an output can reveal more than the memberships hold.
                 most = most_information(seen.share) * (record.n if quantity.total else 1)
-            wide = with_table_error(found, record, size, findings.confidence, instability.get(design, 0))
+            wide = with_table_error(
+                found, record, size, confidence, entries[design].instability if design in entries else 0
+            )
             measured[name] = wide.within(min(found.low, 0), max(most, found.high))

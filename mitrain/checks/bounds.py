@@ -137,9 +137,6 @@ def _held_out_variances(runs: Runs) -> Iterator[list[float]]:
         yield [np.mean(pool) for pool in by_pool if pool]
 
 
-# The training sets' worth of rows that a default audit draws: 5 supersamples of 2n, and 30 samples of n. Fewer runs
-# leave so much unseen that allowing for all of it would replace every bound, so the note states the rest.
-_DEFAULT_SAMPLES = 40
 # Check sets of up to this many rows for never being trained on together. For larger sets, runs count as independent.
 _MOST_ROWS_MEETING = 5
 # On a table the designs differ by less than this factor for a plain reason: a resample holds some rows twice.
@@ -158,19 +155,18 @@ def rare_event_floor(runs: Runs, findings: Findings, leading: Bound | None) -> C
     # All that is said of a lone pool of examples is conditional on it.
     if pools is None or len(pools.member) > 1 or len(runs.designs) > 1:
         by_row = max(_holding_an_unseen_row(runs, confidence), _holding_rows_that_never_met(runs, confidence))
-    allowed = min(max(by_run, by_row), unseen_share(_DEFAULT_SAMPLES, confidence))
     if any(risks.gap.low < risks.gap.high or risks.gap.kind != "exact" for risks in findings.designs.values()):
-        findings.notes.append(_note(runs, count, by_run, by_row, allowed))
+        findings.notes.append(_note(runs, count, by_run, by_row))
     gaps = {name: findings.designs[name].gap for name in runs.designs}
     if runs.resample is not None:
-        # limits=None omits this design's own rare-event margin, since `allowed` counts the runs of all designs.
+        # limits=None omits this design's own rare-event margin, since `by_run` counts the runs of all designs.
         gap = runs.resample.risks(limits=None, deterministic=False, confidence=confidence).gap
         saw_more = any(gap.value > other.high for other in gaps.values())
         gaps["resample"] = gap if saw_more or runs.resample.count >= _FEW_RESAMPLES else replace(gap, high=gap.value)
     if leading is not None:
         findings.warnings += _disagreements(runs, gaps, leading)
     limits = findings.limits and (findings.limits[0], min(findings.limits[1], findings.mean_limits[1]))
-    return lambda bound: _raised(bound, gaps=gaps, limits=limits, share=allowed)
+    return lambda bound: _raised(bound, gaps=gaps, limits=limits, share=max(by_run, by_row))
 
 
 def _holding_an_unseen_row(runs: Runs, confidence: float) -> float:
@@ -245,13 +241,12 @@ def _disagreements(runs: Runs, gaps: Mapping[str, Estimate], bound: Bound) -> li
     ]
 
 
-def _note(runs: Runs, count: int, by_run: float, by_row: float, allowed: float) -> Notice:
+def _note(runs: Runs, count: int, by_run: float, by_row: float) -> Notice:
     rows = f", or rows that under {by_row:.1%} of the training sets hold" if by_row > by_run else ""
     effect = (
         "With an unbounded loss it could add any amount to the gap"
         if runs.setup.loss.range is None
-        else f"It could add that share of the loss's range to the gap. The headline allows for {allowed:.1%}, and "
-        "the other bounds do not allow for it"
+        else "It could add that share of the loss's range to the gap. Of the bounds, only the headline allows for it"
     )
     more = "To lower that share, run more resamples or supersamples; more masks find no new rows"
     if runs.supersample is None and runs.resample is None:

@@ -21,7 +21,7 @@ from mitrain.rows import Positions, as_array
 # Below this share of duplicate rows, the bias in the gap is smaller than the gap's confidence interval.
 _COPIED_SHARE = 0.01
 _FALSE_ALARM, _MANY = 1e-4, 10
-# Wider rows are taken never to repeat by chance.
+# Rows that vary in more columns than this, a one-hot block counting as one, do not repeat by chance.
 _MOST_COLUMNS = 500
 UNREADABLE = (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError)
 
@@ -94,7 +94,8 @@ def _copies(table: Table) -> Positions | None:
     if _repeats(table, codes) < least:
         return None
     _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
-    expected = _chance_twins((column[firsts] for part in parts_of(table.data) for column in columns_of(part)), counts)
+    columns = (column[firsts] for part in parts_of(table.data) for column in columns_of(part))
+    expected = _chance_twins(_one_hot_joined(columns), counts)
     # A row this common by chance is a part of the population, as a blank one may be, and keeps its weight.
     rare = expected <= np.sqrt(len(codes))
     seen, chance = counts @ (rare & (counts > 1)), counts @ (rare * np.minimum(expected, 1))
@@ -110,6 +111,21 @@ def _repeats(table: Table, codes: Positions) -> int:
     return len(np.unique(owners * table.n_rows + codes[table.rows_of(np.arange(table.size))])) - len(np.unique(codes))
 
 
+def _one_hot_joined(columns: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """Yield the columns, with each stretch of indicators that are never 1 together as one column of categories."""
+    blocks: list[NDArray[Any]] = []
+    for place, column in enumerate(columns, start=1):
+        if column.dtype.kind not in "biuf" or not np.array_equal(column, ones := column == 1):
+            yield from (*blocks, column)
+            blocks = []
+        elif blocks and not blocks[0][ones].any():
+            blocks[0][ones] = place
+        else:
+            yield from blocks
+            blocks = [place * ones]
+    yield from blocks
+
+
 def _chance_twins(columns: Iterator[NDArray[Any]], counts: Positions) -> Floats:
     """Return how many equal rows each distinct row has by chance, at most. docs/pitfalls.md derives it.
 
@@ -123,7 +139,7 @@ def _chance_twins(columns: Iterator[NDArray[Any]], counts: Positions) -> Floats:
             return np.zeros(len(counts))
         values, codes = np.unique(comparable(column), return_inverse=True)
         term = rng.integers(2**62, size=len(values))[codes]
-        # A column that earlier columns fix, as the last of a one-hot block is, would hide every near miss.
+        # A column that earlier columns fix, as a name fixes its code, would hide every near miss.
         before, cells = cells, cells if cells == len(counts) else len(np.unique(keys + term))
         if len(values) == 1 or before == cells < len(counts):
             continue

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtr, ndtri
 
-from mitrain.estimate import Estimate, Floats, Risks
-from mitrain.estimators.intervals import allowing_for, missed_share, student_quantile
+from mitrain.estimate import Estimate, Floats
+from mitrain.estimators.intervals import missed_share, student_quantile
 
 Part = Literal["train", "test", "gap"]
 
@@ -24,8 +25,10 @@ class HeldOut:
         change: The loss, less the row's mean loss in the runs that trained on it.
         drift: The same difference on the run's own training rows, on average.
         share: The share of its pool that a run trains on.
+        n, size, runs: The rows in a training set and in the table, and the number of runs.
         repeated: The chance that two runs on one pool have the same losses throughout.
         coherence: The mean squared correlation of two runs' departures from the rows' mean losses.
+        difference: Whether the losses are one learner's less another's.
     """
 
     row: NDArray[np.int64]
@@ -34,8 +37,12 @@ class HeldOut:
     change: Floats
     drift: Floats
     share: float
+    n: int
+    size: int
+    runs: int
     repeated: float
     coherence: float
+    difference: bool = False
 
     @classmethod
     def of(cls, member: NDArray[np.bool_], losses: Floats, rows: NDArray[np.int64]) -> HeldOut:
@@ -48,7 +55,8 @@ class HeldOut:
         runs, repeats = member.shape[1], [Counter(hash(row.tobytes()) for row in own).values() for own in losses]
         repeated = sum(k * (k - 1) for own in repeats for k in own) / max(len(member) * runs * (runs - 1), 1)
         entries = rows[pool, place], pool * runs + run, loss, loss - usual[pool, place], drift[pool, run]
-        return cls(*entries, share, repeated, _coherence(losses[0, :40, :10_000]))
+        sizes = int(member[0, 0].sum()), len(counts), len(member) * runs
+        return cls(*entries, share, *sizes, repeated, _coherence(losses[0, :40, :10_000]))
 
     def only(self, entries: NDArray[np.intp]) -> HeldOut:
         arrays = {name: x[entries] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
@@ -60,11 +68,14 @@ class HeldOut:
         changes = float(self.change.var())
         return changes and changes / max(float(self.loss.var()), changes)
 
-    def interval(self, part: Part, value: float, limits: tuple[float, float] | None, confidence: float) -> Estimate:
+    def interval(
+        self, part: Part, value: float, limits: tuple[float, float] | None, confidence: float, *, chosen: bool = True
+    ) -> Estimate:
         """Return `value` with an interval for the population's expected loss or gap, for a loss within `limits`.
 
         Each row is both tested on and trained on. What it adds alone to the mean counts once in the pooled variance of
         the held-out losses (Bayle et al. 2020), but what two rows add through each other can count twice.
+        Without `chosen`, it is left to the caller to add `choice_margin`.
         """
         values, moves = {
             "train": (self.loss - self.change, self.drift),
@@ -83,45 +94,54 @@ class HeldOut:
         luck = self.coherence * float(np.mean(self.change - self.drift)) ** 2
         if part == "gap":
             # The pairs cancel in the gap, except as far as a row's loss depends on its own membership.
-            pairs = 2 * math.sqrt(self.instability)
+            pairs = max(2 * math.sqrt(self.instability), 1)
             # A row's variance between runs averages out, unless it comes from that luck.
-            widest = max(quantile * math.sqrt(pairs * pooled / rows), math.hypot(by_row, by_run))
-            margin = max(by_row * math.sqrt(max(pairs, 1)), by_run, min(quantile * math.sqrt(2 * luck), widest))
+            margin = max(by_row * math.sqrt(pairs), by_run, quantile * math.sqrt(min(luck, pairs * pooled / rows)))
         else:
-            # Runs differ in a share of their rows, so they show at least that share of the pairs' variance.
-            variance = (pooled + min(pooled, float(self.change.var()) / (1 - self.share))) / rows
-            variance += min(luck, self.coherence * pooled / rows)
+            # What two models share cancels in their difference, so all that is left may come from pairs.
+            pairs = 2 if self.difference else 1 + math.sqrt(self.instability)
+            variance = pairs * pooled / rows + min(luck, self.coherence * pooled / rows)
             margin = max(quantile * math.sqrt(variance), math.hypot(by_row, by_run))
         # The first Cornish–Fisher term, as in `mean_of`, for as many independent values as would give this margin.
         standard = (values - values.mean()) / (math.sqrt(pooled) or math.inf)
         skew = float(np.mean(standard**2 * standard))  # Numpy's general power is tens of times as slow.
         shift = skew * (2 + quantile**-2) / 6 * margin * (margin / math.sqrt(pooled)) if skew else 0.0
-        found = Estimate(value, value - margin + min(shift, 0), value + margin + max(shift, 0), "estimate")
-        if part == "gap":
-            # Runs that agree on one model hide how it was chosen. A choice among near ties costs about the error of a
-            # test loss, in a table where no tie shows.
-            chosen = quantile * math.sqrt(self.repeated * float(self.loss.var()) / rows)
-            found = replace(widened(found, chosen), low=found.low)
-        if limits is None:
-            return found
-        # Where most values are equal, their spread says little of a kind of row that the table lacks.
-        alike = np.unique(values, return_counts=True)[1].max() / len(values)
-        return allowing_for(alike * missed_share(len(counts), confidence), found, ends)
+        below, above = margin - min(shift, 0), margin + max(shift, 0)
+        if limits is not None:
+            # Where most values are equal, their spread says little of a kind of row that the table lacks.
+            alike = np.unique(values, return_counts=True)[1].max() / len(values)
+            missed = alike * missed_share(len(counts), confidence)
+            lowest = 0 if part == "gap" and not self.difference else ends[0]
+            below, above = max(below, missed * (value - lowest)), max(above, missed * (ends[1] - value))
+        if chosen and part != "train":
+            above = math.hypot(above, self.choice_margin(confidence))
+        return Estimate(value, value - below, value + above, "estimate").within(*ends)
 
-    def allowing_for_choice(self, risks: Risks, smaller: HeldOut, n: int, size: int, confidence: float) -> Risks:
-        """Raise the upper ends for a lucky choice that these runs all share, but `smaller` runs on n rows do not.
+    def choice_margin(self, confidence: float, smaller: HeldOut | None = None) -> float:
+        """Return how much the gap and test loss may be understated, if luck settled a near tie alike in all runs.
 
-        A smooth learner's losses vary between runs in proportion to 1/n − 1/size, and a rough one's less steeply.
+        Runs that all make one choice look just like those of a learner that has none. Only runs on fewer rows, such
+        as `smaller`, can tell the two apart.
         """
-        excess = smaller.change.var() - self.change.var() * (size / n - 1) / (1 / self.share - 1)
-        variance = np.clip(2 * excess / (1 - n / size), 0, self.loss.var()) / size
-        margin = student_quantile(size - 1, confidence) * math.sqrt(variance)
-        return Risks(risks.train, *(replace(widened(one, margin), low=one.low) for one in (risks.test, risks.gap)))
+        smaller = smaller if smaller is not None and smaller.n < self.n else self
+        quantile = student_quantile(self.size - 1, confidence)
+        # The table gives one of two tied models a standard normal lead, which varies by this much between runs.
+        spread = math.sqrt(smaller.size / smaller.n - 1)
+        unanimous = 2 * ndtr(-spread * ndtri(smaller.runs / (smaller.runs + 1)))
+        # With no choice, instability grows as 1/n − 1/size, or as the root of that where errors flip, but not past 1.
+        growth = (self.size / smaller.n - 1) / (self.size / self.n - 1)
+        growth = math.sqrt(growth) if np.isin(self.loss, (self.loss.min(), self.loss.max())).all() else growth
+        excess = smaller.instability - growth * self.instability / (1 + (growth - 1) * self.instability)
+        # Even a lucky table leaves this share of runs to the other model, and they cause the excess.
+        dissent = ndtr(-quantile / max(spread, 1))
+        shown = min(excess / (math.pi * dissent * (1 - dissent)), quantile**2)
+        share = max(shown, 2 * (unanimous - (1 - confidence)), self.repeated * quantile**2)
+        return math.sqrt(share * float(self.loss.var()) / self.size)
 
-    def limited_by_rows(self, size: int, confidence: float) -> bool:
-        """Whether more runs would hardly help: most of the `size` rows were held out twice, and seeds add little."""
+    def limited_by_rows(self, confidence: float) -> bool:
+        """Whether more runs would hardly help: most rows were held out twice, and seeds add little."""
         noise, rows = _margin(self.change, self.run, confidence), _margin(self.loss, self.row, confidence)
-        return len(self.row) > 1.5 * size and noise <= rows
+        return len(self.row) > 1.5 * self.size and noise <= rows
 
 
 def _coherence(losses: Floats) -> float:
@@ -145,7 +165,7 @@ def error_of_terms(terms: Floats, rows: NDArray[np.int64]) -> float:
     return math.sqrt(max(by_row @ by_row - (owners.shape[1] - 1) * centred @ centred, 0)) / terms.size
 
 
-def widened(found: Estimate, margin: float) -> Estimate:
-    """Return the estimate with an independent error added, whose own interval reaches `margin` each way."""
-    below, above = (math.hypot(side, margin) for side in (found.value - found.low, found.high - found.value))
-    return replace(found, low=found.value - below, high=found.value + above)
+def widened(found: Estimate, margin: float, below: float | None = None) -> Estimate:
+    """Return the estimate with an independent error added, which reaches `margin` each way, or else `below` down."""
+    down = math.hypot(found.value - found.low, margin if below is None else below)
+    return replace(found, low=found.value - down, high=found.value + math.hypot(found.high - found.value, margin))

@@ -1,8 +1,7 @@
-"""How often the intervals of a default audit hold the population's test loss and gap, over fresh tables.
+"""How often an audit's intervals hold the population's test loss and gap, over fresh tables.
 
-python -m tasks.studies.coverage                    # the families that the method was chosen on
-python -m tasks.studies.coverage --set later        # those that were written afterwards
-python -m tasks.studies.coverage --intervals rerun  # the intervals that treat the table as the population
+python -m tasks.studies.coverage              # the families that the method was chosen on
+python -m tasks.studies.coverage --set later  # those that were written afterwards
 
 Each population has two alike halves of features. A learner is audited on either half, which gives two equally good
 learners to compare. The truth comes from a plain loop over fresh training and test sets.
@@ -11,6 +10,7 @@ learners to compare. The truth comes from a plain loop over fresh training and t
 from __future__ import annotations
 
 import argparse
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,13 +20,15 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit
 from scipy.stats import norm
 from sklearn import config_context
+from sklearn.linear_model import LassoLarsIC, OrthogonalMatchingPursuit
 from sklearn.tree import DecisionTreeRegressor
 
-from mitrain.analysis.population import held_out, population_risks
+from mitrain.analysis.population import choice_margins, held_out, population_risks
 from mitrain.data.sources import Table
-from mitrain.designs.layout import make_layout, sample_size
-from mitrain.designs.leave_out import LeaveOutRuns
-from mitrain.designs.supersample import SupersampleRuns
+from mitrain.designs import LeaveOut, Resample, Supersample
+from mitrain.designs.layout import sample_size
+from mitrain.estimators.population import widened
+from tasks.output import print_table
 
 HALVES = slice(0, 5), slice(5, 10)
 
@@ -58,9 +60,8 @@ def neighbours(X, y, new, rng, k=1):
 
 
 def tree(X, y, new, rng, **settings):
-    with config_context(skip_parameter_validation=True):
-        model = DecisionTreeRegressor(random_state=int(rng.integers(2**31)), **settings)
-        return model.fit(X.astype("f4"), y, check_input=False).tree_.predict(new.astype("f4")).ravel()
+    model = DecisionTreeRegressor(random_state=int(rng.integers(2**31)), **settings)
+    return model.fit(X.astype("f4"), y, check_input=False).tree_.predict(new.astype("f4")).ravel()
 
 
 def noisy_linear(X, y, new, rng):
@@ -138,6 +139,28 @@ def one_pass(X, y, new, rng):
     return expit(new @ weights)
 
 
+def wave(size, rng):
+    X = rng.normal(size=(size, 10))
+    return X, np.sin(X).sum(axis=1) / 3 + rng.normal(size=size)
+
+
+def fitted(X, y, new, rng, model):
+    return new @ model.fit(X, y).coef_ + model.intercept_
+
+
+def validated(X, y, new, rng):
+    """Naive Bayes or 15 neighbours, whichever has the lower Brier score on a random quarter of the sample."""
+    kept, rivals = rng.permutation(len(y)) % 4 > 0, (naive_bayes, partial(neighbours, k=15))
+    best = min(rivals, key=lambda rival: np.sum((rival(X[kept], y[kept], X[~kept], rng) - y[~kept]) ** 2))
+    return best(X, y, new, rng)
+
+
+def best_direction(X, y, new, rng):
+    """Least squares on the best of 20 fixed mixtures of the features."""
+    mixtures = np.random.default_rng(0).normal(size=(X.shape[1], 20))
+    return best_feature(X @ mixtures, y, new @ mixtures, rng, among=20)
+
+
 LOSSES = {
     "0-1": (lambda guess, y: 1.0 * ((guess > 0.5) != y), (0.0, 1.0)),
     "Brier": (lambda guess, y: (guess.clip(0, 1) - y) ** 2, (0.0, 1.0)),
@@ -156,40 +179,41 @@ class Family:
     group: int = 1
 
     def losses(self, X, y, trained, rng):
-        """Each example's loss, for a model that is trained on the examples of the mask `trained`."""
-        rows = trained.repeat(self.group)
+        """Each example's loss, for a model that is trained on the examples at the positions `trained`."""
+        rows = (trained[:, None] * self.group + np.arange(self.group)).ravel()
         found = LOSSES[self.loss][0](self.predict(X[rows], y[rows], X, rng), y)
         return found.reshape(-1, self.group).mean(axis=1)
 
-    def design(self, seed):
-        sizes = dict.fromkeys(("n", "budget", "n_supersamples", "n_masks", "n_resamples"))
-        return make_layout(self.rows // self.group, "rows", seed=seed, **sizes).lead
+    def designs(self, seed):
+        """Those of a default audit, but with 60 supersample runs for 150."""
+        size = self.rows // self.group
+        half = sample_size(None, size, "rows")
+        return (
+            LeaveOut(n=size - size // 10, n_leave_outs=40, n_examples=size, seed=seed),
+            Supersample(n=half, n_masks=12, seed=seed),
+            Resample(n=half, seed=seed),
+        )
 
-    def truth(self, repeats, rng):
-        n = self.design(0).n
-        trained, found = np.arange(3 * n) < n, []
+    def truth(self, n, repeats):
+        rng, found = np.random.default_rng(0), []
         for _ in range(repeats):
             X, y = self.draw(3 * n * self.group, rng)
-            losses = self.losses(X[:, HALVES[0]], y, trained, rng)
+            losses = self.losses(X[:, HALVES[0]], y, np.arange(n), rng)
             found.append((losses[n:].mean(), losses[n:].mean() - losses[:n].mean()))
         return np.mean(found, axis=0)
 
     def records(self, seed):
-        """For the learner on either half of a fresh table's features: the default leading runs, and 20 on half."""
-        rng, design = np.random.default_rng([1, seed]), self.design(seed)
-        (X, y), table = self.draw(self.rows, rng), Table(np.arange(self.rows // self.group))
-        masks = np.array([design.draw(run, design.pool(run, table), table).mask for run in design.runs()])
-        small = sample_size(None, table.size, "rows")
-        paired = np.array([rng.permutation(table.size)[: 2 * small].reshape(small, 2) for _ in range(2)])
-        bits, found = rng.integers(2, size=(2, 10, small), dtype=np.uint8), []
-        for half in HALVES:
-            losses = np.array([self.losses(X[:, half], y, mask == 1, rng) for mask in masks])
-            beside = np.empty((*bits.shape, 2))
-            for pool, run in np.ndindex(bits.shape[:2]):
-                trained = np.isin(np.arange(table.size), paired[pool, np.arange(small), bits[pool, run]])
-                beside[pool, run] = self.losses(X[:, half], y, trained, rng)[paired[pool]]
-            lead = LeaveOutRuns(n=design.n, masks=masks, losses=losses)
-            found.append((lead, SupersampleRuns(n=small, masks=bits, losses=beside, rows=paired)))
+        """Each design's record on a fresh table, for the learner on either half of the features."""
+        rng, table, found = np.random.default_rng([1, seed]), Table(np.arange(self.rows // self.group)), ([], [])
+        X, y = self.draw(self.rows, rng)
+        for design in self.designs(seed):
+            draws = [design.draw(run, design.pool(run, table), table) for run in design.runs()]
+            scored = [draw.scored_positions() for draw in draws]
+            last = [{"mask": draw.mask, "rows": rows} for draw, rows in zip(draws, scored, strict=True)]
+            for half, records in zip(HALVES, found, strict=True):
+                losses = (self.losses(X[:, half], y, draw.training.positions, rng) for draw in draws)
+                kept = [design.kept_losses(own[rows], None) for own, rows in zip(losses, scored, strict=True)]
+                records.append(design.record(kept, last, n=design.n))
         return found
 
 
@@ -213,23 +237,45 @@ SETS = {
         Family("least squares on counts", counts, linear, 2000, "squared"),
         Family("better of two features", line, partial(best_feature, among=2), 400, "squared"),
         Family("best sign of a feature", classes, best_sign, 500),
-    ],
-    "later": [
         Family("grid search over neighbours", classes, grid_search, 150),
         Family("forward selection of two features", line, forward_selection, 300, "squared"),
         Family("lasso by thresholding", counts, thresholded, 200, "absolute"),
         Family("bagged centroids, 20% class", partial(classes, rate=0.2), bagged_centroids, 800, "Brier"),
         Family("one pass of SGD, groups of 4", visits, one_pass, 400, group=4),
     ],
+    "later": [
+        Family("`LassoLarsIC`", wave, partial(fitted, model=LassoLarsIC("bic")), 200, "squared"),
+        Family(
+            "`OrthogonalMatchingPursuit`", wave, partial(fitted, model=OrthogonalMatchingPursuit()), 800, "absolute"
+        ),
+        Family("pruned `DecisionTreeRegressor`", classes, partial(tree, ccp_alpha=0.01), 200),
+        Family("two models and a validation split", partial(classes, rate=0.3), validated, 160, "Brier"),
+        Family("best of 20 directions", partial(classes, shift=0.2), best_direction, 600),
+    ],
 }
+SETTINGS = ("n = 0.9", "budget 20", "budget 10", "n = 0.5", "resample", "slice", "difference")
 
 
-def risks_of(record, beside, limits, intervals):
-    risks, size = record.risks(limits=limits, deterministic=False, confidence=0.95), record.masks.shape[1]
-    if intervals == "rerun":
-        return risks
-    risks = population_risks(record, risks, size, limits, 0.95)
-    return held_out(record).allowing_for_choice(risks, held_out(beside), beside.n, size, 0.95) if beside else risks
+def risks_of(record, size, limits, **options):
+    reruns = record.risks(limits=limits, deterministic=False, confidence=0.95)
+    return population_risks(record, reruns, size, limits, 0.95, **options)
+
+
+def intervals_of(records, size, limits):
+    """The default test loss and gap, the gap in other settings, and the default's margin for a hidden choice."""
+    lead, paired, resampled = records
+    entries = {"lead": held_out(lead), "paired": held_out(paired)}
+    margins, risks = choice_margins(entries, 0.95), risks_of(lead, size, limits)
+    found = {part: widened(getattr(risks, part), margins["lead"], 0) for part in ("test", "gap")}
+    found["n = 0.9"] = widened(risks.gap, entries["lead"].choice_margin(0.95), 0)
+    for runs in (20, 10):
+        first = replace(lead, masks=lead.masks[:runs], losses=lead.losses[:runs])
+        found[f"budget {runs}"] = widened(risks_of(first, size, limits).gap, held_out(first).choice_margin(0.95), 0)
+    found["n = 0.5"] = widened(risks_of(paired, size, limits).gap, margins["paired"], 0)
+    found["resample"] = risks_of(resampled, size, limits).gap
+    half = entries["lead"].only(np.flatnonzero(entries["lead"].row % 2))
+    found["slice"] = half.interval("gap", half.change.mean(), limits, 0.95)
+    return found, margins["lead"]
 
 
 def graded(found, truth):
@@ -239,28 +285,30 @@ def graded(found, truth):
     return np.mean((low <= truth) & (truth <= high)), np.median(high - low) / ideal
 
 
-def line_of(family, tables, intervals):
-    limits, audits, differences = LOSSES[family.loss][1], [], []
+def line_of(family, tables):
+    limits, size, found = LOSSES[family.loss][1], family.rows // family.group, defaultdict(list)
     for seed in range(tables if family.rows < 2000 else tables // 2):
-        (left, _), (right, _) = records = family.records(seed)
-        audits += [risks_of(*each, limits, intervals) for each in records]
-        paired = replace(left, losses=left.losses - right.losses)
-        differences.append(risks_of(paired, None, limits and (-1.0, 1.0), intervals).test)
-    test, gap = family.truth(15 * tables, np.random.default_rng(0))
-    grades = graded([one.test for one in audits], test), graded([one.gap for one in audits], gap)
-    cells = [f"{covered:.0%} | {width:.2f}" for covered, width in grades]
-    return f"| {family.name} | {family.rows:,} | {' | '.join(cells)} | {1 - graded(differences, 0)[0]:.1%} |"
+        left, right = records = family.records(seed)
+        audits, margins = zip(*(intervals_of(each, size, limits) for each in records), strict=True)
+        paired = replace(left[0], losses=left[0].losses - right[0].losses)
+        paired = risks_of(paired, size, limits and (-1.0, 1.0), difference=True)
+        for intervals in (*audits, {"apart": paired.test, "difference": widened(paired.gap, *margins)}):
+            for key, interval in intervals.items():
+                found[key].append(interval)
+    (test, gap), (_, half_gap) = (family.truth(design.n, 15 * tables) for design in family.designs(0)[:2])
+    truths = {"test": test, "n = 0.5": half_gap, "resample": half_gap, "difference": 0}
+    cells = ["{:.0%} ({:.2f})".format(*graded(found[key], truths.get(key, gap))) for key in ("test", "gap", *SETTINGS)]
+    return family.name, f"{family.rows:,}", *cells[:2], f"{1 - graded(found['apart'], 0)[0]:.0%}", *cells[2:]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--set", choices=SETS, default="first")
     parser.add_argument("--tables", type=int, default=100)
-    parser.add_argument("--intervals", choices=("population", "rerun"), default="population")
     options = parser.parse_args()
-    print("| Family | Rows | Test loss held | Width | Gap held | Width | Told apart |\n|" + "---|" * 7)
-    for family in SETS[options.set]:
-        print(line_of(family, options.tables, options.intervals), flush=True)
+    with config_context(skip_parameter_validation=True, assume_finite=True):
+        lines = (line_of(family, options.tables) for family in SETS[options.set])
+        print_table(("Family", "Rows", "Test loss", "Gap", "Told apart", *SETTINGS), lines)
 
 
 if __name__ == "__main__":

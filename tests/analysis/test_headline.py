@@ -70,7 +70,15 @@ def test_the_headline_allows_for_what_no_run_met(data, share):
     assert best.high == pytest.approx(share)
     assert f"at most {math.ceil(share * 1e4) / 1e4}" in report.conclusion and "raised" in report.conclusion
     assert report.warnings == ()
-    assert ("rows that under 7.2%" in " ".join(report.notes)) == callable(data)
+    assert "rare_events" in [note.code for note in report.notes]
+
+
+@pytest.mark.parametrize("budget", [4, 10, 20, 40])
+@pytest.mark.parametrize("data", [shuffled(200), lambda size, rng: rng.random(size)])
+def test_the_headline_allows_for_every_failure_that_a_small_budget_can_miss(data, budget):
+    report = audit(collapsing(lambda sample: False), data, budget=budget, n=20 if callable(data) else None)
+    runs = sum(record.count for record in report.runs.beside(report.runs.lead).designs.values())
+    assert (1 - report.bounds[report.headline].high) ** runs <= 0.05 + 1e-9
 
 
 def test_an_event_that_only_the_resamples_met_raises_the_headline_and_is_named():
@@ -108,7 +116,11 @@ def test_heavy_tails_are_named_in_the_conclusion(freedom):
         return lambda inputs: inputs @ weights
 
     report = audit(fit, draw, n=100, loss="squared", n_resamples=0)
-    assert ("heavy-tailed" in report.conclusion) == any("clip=" in text for text in report.warnings) == (freedom < 3)
+    assert (
+        ("heavy-tailed" in report.conclusion)
+        == any(text.code == "heavy_tails" for text in report.warnings)
+        == (freedom < 3)
+    )
     assert (report.bounds["second_moment"].status == "unavailable") == (freedom < 3)
 
 
@@ -124,7 +136,7 @@ def normal(size, rng):
 def test_a_sub_gaussian_constant_below_the_losses_deviation_is_named(sigma):
     loss = mitrain.Loss(lambda w, sample: sample > w, sub_gaussian=sigma)
     report = audit(mean, normal, n=30, loss=loss, n_masks=4, n_resamples=0)
-    assert any("contradicts sub_gaussian" in text for text in report.warnings) == (sigma < 0.5)
+    assert any(text.code == "sub_gaussian_contradicted" for text in report.warnings) == (sigma < 0.5)
 
 
 def test_the_conclusion_names_the_clipping():

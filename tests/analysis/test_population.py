@@ -180,6 +180,29 @@ def test_the_gap_of_a_choice_is_held_where_every_large_run_makes_the_same_one():
     assert np.mean([one.low <= gap <= one.high for one in found]) >= 0.9
 
 
+@pytest.mark.parametrize("sizes", [{"n": 0.9, "budget": 20}, {"budget": 10}])
+def test_the_gap_of_a_choice_is_held_without_runs_on_half_the_table(sizes):
+    gap = 1 / np.sqrt(90 * np.pi)  # The expected greater of two standard normals is 1/√π.
+
+    def better(sample, rng):
+        return {"column": sample.mean(axis=0).argmin(), "shift": sample.mean() / 100}
+
+    def loss(model, rows):
+        return rows[:, model["column"]] + model["shift"]
+
+    tables = np.random.default_rng(0).normal(size=(20, 100, 2))
+    found = [mitrain.audit(better, table, loss=loss, n_jobs=1, **sizes).risks.gap for table in tables]
+    assert np.mean([one.value < gap / 10 for one in found]) > 0.3
+    assert np.mean([one.low <= gap <= one.high for one in found]) >= 0.9
+
+
+def test_the_resample_designs_intervals_reach_the_gap_that_drawn_rows_mask():
+    report = mitrain.audit(nearest, coins(400), n=200, n_supersamples=0, n_resamples=30, n_jobs=1)
+    risks = report.designs["resample"]
+    assert risks.gap.value == pytest.approx(0.5 * np.exp(-0.5), abs=0.03)
+    assert min(risks.gap.high, risks.test.high) >= 0.5
+
+
 def test_noise_that_is_new_in_every_run_is_not_counted_as_the_tables():
     rng, widths = np.random.default_rng(0), []
     for _ in range(30):

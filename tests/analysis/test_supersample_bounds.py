@@ -94,7 +94,8 @@ def test_the_published_protocol_is_the_mean_of_plug_in_roots():
 
 def test_the_mean_of_roots_gains_when_few_pairs_are_memorized():
     found = analysis(*channel(0, np.arange(250)[:, None] < 25))
-    assert 0.1 * math.sqrt(2 * LN2) <= found.bounds["e_cmi_mean_root"].high < found.bounds["e_cmi_root"].value / 2
+    assert 0.1 * math.sqrt(2 * LN2) <= found.bounds["e_cmi_mean_root"].high
+    assert found.bounds["e_cmi_mean_root"].value < found.bounds["e_cmi_root"].value / 2
 
 
 def test_an_unbounded_loss_keeps_its_information_and_the_second_moment():
@@ -198,7 +199,7 @@ def test_conditions_that_fail_say_what_to_do():
 def test_no_information_is_detected_in_a_learner_that_ignores_its_data():
     report = mitrain.analyze(Runs.from_arrays(*channel(0.3, 0.3)))
     assert "no information was detected" in report.conclusion.lower()
-    assert report.bounds["e_cmi_root"].high < 0.12
+    assert math.sqrt(2 * report.information["e_cmi"].high) < 0.12
     assert not report.rows()["memorized"].any()
 
 

@@ -34,6 +34,8 @@ NATURAL = {
     "skewed": lambda rng, rows: (x := rng.zipf(2, size=(rows, 3)), x.sum(1) % 2),
     "one-hot": lambda rng, rows: (one_hot(x := rng.integers(12, size=(rows, 3)), 12), x.sum(1) % 2),
     "sparse one-hot": lambda rng, rows: sparse.csr_matrix(one_hot(rng.integers(3, size=(rows, 6)), 3)),
+    "wide one-hot": lambda rng, rows: (one_hot(rng.integers(900, size=(rows, 1)), 900), rng.random(rows) < 0.5),
+    "two wide blocks": lambda rng, rows: sparse.csr_matrix(one_hot(rng.integers(300, size=(rows, 2)), 300)),
     "records": lambda rng, rows: [{"a": f"k{a}", "b": int(b)} for a, b in rng.integers(9, size=(rows, 2))],
     "rounded": lambda rng, rows: (rng.normal(size=(rows, 1)) + 0.2 * rng.normal(size=(rows, 3))).round(1),
     "products": lambda rng, rows: np.c_[(x := rng.integers(15, size=(rows, 2))), x**2, x.prod(1)],
@@ -45,6 +47,7 @@ DISTINCT = {
     "floats": lambda rng, rows: rng.normal(size=(rows, 3)),
     "integers": lambda rng, rows: rng.integers(100, size=(rows, 6)),
     "bits": lambda rng, rows: rng.integers(2, size=(rows, 40)),
+    "wide one-hot": lambda rng, rows: one_hot(rng.integers(300, size=(rows, 4)), 300),
     "wide": lambda rng, rows: rng.random((rows, 600)) < 0.05,
 }
 CONTAINERS = {

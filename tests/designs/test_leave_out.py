@@ -31,7 +31,8 @@ def test_the_gap_of_a_mean_is_that_of_sampling_without_replacement():
     report = mitrain.audit(mean, TABLE, n=0.9, loss="squared")
     exact = 2 * TABLE.var(ddof=1) / 90
     assert list(report.designs) == ["leave_out"] and report.runs.setup.n == 90
-    assert report.risks.gap.low < exact < report.risks.gap.high < 2 * exact
+    reruns = mitrain.analyze(report.runs, intervals="rerun").risks.gap
+    assert report.risks.gap.low < reruns.low < exact < reruns.high < 2 * exact
     assert report.headline == "leave_out_second_moment" and report.bounds[report.headline].value > exact
     assert report.information["leave_out_cmi"].kind == "lower"
     assert report.bounds["leave_out_root"].status == "unavailable"
