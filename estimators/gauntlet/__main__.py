@@ -5,7 +5,8 @@
     python estimators/gauntlet ordinary               # how often sound audits get a warning
     python estimators/gauntlet tuned --truths         # check the true gaps by plain simulation
 
-Audits have default settings, and each seed draws a new table. The exit status is 1 if a standard is missed.
+Audits have default settings, and each seed draws a new table. Each set gets a line, and so does each family
+whose headline was ever too small. The exit status is 1 if a standard is missed.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ import importlib
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable
 
 import numpy as np
 from family import CAUSES, Family, Tables
@@ -24,6 +24,15 @@ import mitrain
 
 SETS = ("tuned", "held_out", "tables", "weights", "ordinary", "known_limits")
 MOST_SILENT, MOST_ALARMED = 0.05, 0.1
+COLUMNS = {
+    "audits": "Audits",
+    "holds": "Headline holds",
+    "withdrawn": "None given",
+    "warned": "Too small, warned",
+    "silent": "Too small, silent",
+    "any below": "Some bound too small",
+    "alarmed": "Warned at all",
+}
 
 
 def families_of(name: str) -> list[Family]:
@@ -35,10 +44,6 @@ def audited(family: Family, seed: int) -> mitrain.Report:
     return mitrain.audit(family.learner, data, n=family.n, loss=family.loss, seed=seed, n_jobs=1)
 
 
-def headline(report: mitrain.Report) -> float:
-    return math.inf if report.headline is None else report.bounds[report.headline].high
-
-
 def causes(report: mitrain.Report) -> set[str]:
     """Notes and caveats do not count, since sound audits have them too."""
     return {cause for cause, codes in CAUSES.items() if any(warning.code in codes for warning in report.warnings)}
@@ -47,58 +52,34 @@ def causes(report: mitrain.Report) -> set[str]:
 def outcome(family: Family, report: mitrain.Report) -> str:
     if report.headline is None:
         return "withdrawn"
-    if headline(report) >= family.gap:
+    if report.bounds[report.headline].high >= family.gap:
         return "holds"
     return "warned" if causes(report) & set(family.causes) else "silent"
 
 
-def run_hard(families: Iterable[Family], seeds: range) -> int:
-    """Prints the table, and returns how many families miss the standard."""
-    print("| Family | True gap | Median headline | Holds | None given | Too small, warned | Too small, silent |")
-    print("|" + " --- |" * 7)
-    missed = 0
-    for family in families:
-        found = [(outcome(family, report), headline(report)) for report in (audited(family, seed) for seed in seeds)]
-        counts, median = Counter(name for name, _ in found), np.median([quoted for _, quoted in found])
-        cells = [str(counts[name]) for name in ("holds", "withdrawn", "warned", "silent")]
-        if counts["silent"] > MOST_SILENT * len(seeds):
-            missed, cells[-1] = missed + 1, f"**{cells[-1]}**"
-        print(f"| {family.name} | {family.gap:.3g} | {median:.3g} | {' | '.join(cells)} |", flush=True)
-    return missed
+def tally(family: Family, seeds: range) -> Counter[str]:
+    """Counts the outcomes, and the audits that warned or had any bound below the gap."""
+    counts = Counter[str]()
+    for report in (audited(family, seed) for seed in seeds):
+        bounds = (bound for bound in report.bounds.values() if bound.on == "expected_gap")
+        counts.update(["audits"] if math.isnan(family.gap) else ["audits", outcome(family, report)])
+        counts["alarmed"] += bool(causes(report))
+        counts["any below"] += any(bound.high < family.gap for bound in bounds)
+    return counts
 
 
-def too_small(family: Family, report: mitrain.Report) -> set[str]:
-    """Every bound on the gap whose upper end is below the truth, headline or not."""
-    return {key for key, bound in report.bounds.items() if bound.on == "expected_gap" and bound.high < family.gap}
-
-
-def run_every_bound(families: Iterable[Family], seeds: range) -> int:
-    print("| Family | True gap | Headline too small | Bounds on offer | Too small, by bound |\n|" + " --- |" * 5)
-    missed = 0
-    for family in families:
-        reports = [audited(family, seed) for seed in seeds]
-        counts = Counter(key for report in reports for key in too_small(family, report))
-        offered = {key for report in reports for key, bound in report.bounds.items() if bound.status != "unavailable"}
-        silent = sum(outcome(family, report) == "silent" for report in reports)
-        missed += max(silent, *counts.values(), 0) > MOST_SILENT * len(seeds)
-        print(
-            f"| {family.name} | {family.gap:.3g} | {silent} | {', '.join(sorted(offered))} | {dict(counts)} |",
-            flush=True,
-        )
-    return missed
-
-
-def run_ordinary(families: list[Family], seeds: range) -> int:
-    print("| Learner and table | Median headline | Raised | Warned |\n|" + " --- |" * 4)
-    alarms = 0
-    for family in families:
-        reports = [audited(family, seed) for seed in seeds]
-        raised = sum(report.bounds[report.headline].raised for report in reports if report.headline)
-        warned = sum(bool(causes(report)) for report in reports)
-        alarms += warned
-        print(f"| {family.name} | {np.median(list(map(headline, reports))):.3g} | {raised} | {warned} |", flush=True)
-    print(f"\n{alarms} of {len(families) * len(seeds)} audits got a warning.")
-    return int(alarms > MOST_ALARMED * len(families) * len(seeds))
+def run_set(name: str, families: list[Family], seeds: range) -> bool:
+    """Prints the set's lines, and returns whether it misses a standard."""
+    found = {family.name: tally(family, seeds) for family in families}
+    whole = sum(found.values(), Counter[str]())
+    lines = {f"**`{name}`, {len(families)} families**": whole}
+    lines |= {title: counts for title, counts in found.items() if counts["warned"] or counts["silent"]}
+    for title, counts in lines.items():
+        print(f"| {title} | {' | '.join(str(counts[key]) for key in COLUMNS)} |", flush=True)
+    if name == "ordinary":
+        return whole["alarmed"] > MOST_ALARMED * whole["audits"]
+    fault = "any below" if name == "weights" else "silent"
+    return name != "known_limits" and any(counts[fault] > MOST_SILENT * len(seeds) for counts in found.values())
 
 
 def simulated_gap(family: Family, repeats: int, seed: int = 0) -> tuple[float, float]:
@@ -131,19 +112,16 @@ def main(argv: list[str] | None = None) -> int:
     if unknown := set(options.sets) - set(SETS):
         parser.error(f"there is no set {', '.join(sorted(unknown))}. Choose from {', '.join(SETS)}.")
     missed, seeds = 0, range(options.first_seed, options.first_seed + options.seeds)
+    if not options.truths:
+        print(f"| Set or family | {' | '.join(COLUMNS.values())} |\n|" + "---|" * (1 + len(COLUMNS)))
     for name in options.sets or SETS:
         families = [family for family in families_of(name) if options.match.lower() in family.name.lower()]
-        print(f"\n## {name}\n")
         if options.truths:
             for family in (family for family in families if not math.isnan(family.gap)):
                 gap, error = simulated_gap(family, options.truths)
                 print(f"{family.name}: stated {family.gap:.4g}, simulated {gap:.4g} ± {error:.2g}", flush=True)
-        elif name == "weights":
-            missed += run_every_bound(families, seeds)
-        elif name == "ordinary":
-            missed += run_ordinary(families, seeds)
         else:
-            missed += run_hard(families, seeds) * (name != "known_limits")
+            missed += run_set(name, families, seeds)
     return 1 if missed else 0
 
 

@@ -11,20 +11,25 @@ import argparse
 import math
 
 import numpy as np
+from scipy.special import entr
+from scipy.stats import binom
 
 import mitrain
 from mitrain.designs import LeaveOut, Resample, Supersample
-from mitrain.learners import GaussianGibbs
+from mitrain.learners import GaussianGibbs, OutputNoise
+from tasks.output import print_table
 from tasks.studies.coverage import graded
 
 ROWS, N = 200, 100
+COLUMNS = {"global": "I(W;S)", "individual": "I(W;Zi)", "e_cmi": "e-CMI", "auc": "AUC"}
 LEAD = LeaveOut(n=180, n_leave_outs=40)
+RESAMPLED = {"designs": [Resample(n=N, n_resamples=200, crosses=False)], "smoothing": False}
 
 
 def noisy_mean(draw):
     """The mean of N draws of variance 1, plus normal noise of variance 1/N. Their sum is very nearly normal."""
     truths = {"global": math.log(2) / 2, "individual": -math.log(1 - 1 / (2 * N)) / 2, "auc": None}
-    options = {"designs": [Resample(n=N, n_resamples=200, crosses=False), LEAD], "smoothing": False}
+    options = {"designs": [*RESAMPLED["designs"], LEAD], "smoothing": False}
     return GaussianGibbs(gamma=N / 2, prior_std=1e3), draw, options, truths
 
 
@@ -36,12 +41,39 @@ def memorizer(rate):
     return lambda rows, rng: {"rows": rows}, lambda rng: rng.random(ROWS), options, truths
 
 
+def weighted_mean(variances, noise, decay=1.0):
+    """A mean of normal rows whose weights fall by `decay` from the last row back, plus noise of variance `noise`/N."""
+    weights, variances = decay ** np.arange(N)[::-1], np.array(variances)
+    weights /= weights.sum()
+    total = weights @ weights * variances + noise / N
+    single = -np.log1p(-np.outer(weights**2, variances / total)).sum(axis=1).mean() / 2
+    truths = {"global": np.log(total * N / noise).sum() / 2, "individual": single}
+    learner = OutputNoise(lambda rows, rng: weights @ rows, math.sqrt(noise / N))
+    options = RESAMPLED | {"loss": lambda w, rows: np.square(rows - w).sum(axis=1)}
+    return learner, lambda rng: rng.normal(size=(ROWS, len(variances))) * np.sqrt(variances), options, truths
+
+
+def vote(rate):
+    """Whether most of N coins show 1. I(W;S) is the entropy of that answer."""
+    chances = binom.sf([N // 2, N // 2, N // 2 - 1], [N, N - 1, N - 1], rate)
+    whole, tails, heads = entr(chances) + entr(1 - chances)
+    truths = {"global": whole, "individual": whole - rate * heads - (1 - rate) * tails}
+    options = RESAMPLED | {"loss": mitrain.Loss(lambda w, rows: rows != w, range=(0, 1))}
+    return lambda rows, rng: int(rows.sum() > N // 2), lambda rng: 1 * (rng.random(ROWS) < rate), options, truths
+
+
 FAMILIES = {
     "noisy mean, normal rows": noisy_mean(lambda rng: rng.normal(size=ROWS)),
     "noisy mean, exponential rows": noisy_mean(lambda rng: rng.exponential(size=ROWS)),
     "noisy mean, 5% class": noisy_mean(lambda rng: (rng.random(ROWS) < 0.05) / math.sqrt(0.05 * 0.95)),
     "memorizes a 30% class": memorizer(0.3),
     "memorizes a 3% class": memorizer(0.03),
+    "mean of 3 unequal columns": weighted_mean([4, 1, 0.25], noise=1),
+    "mean of 20 columns, much noise": weighted_mean([1] * 20, noise=10),
+    "mean of 2 columns, little noise": weighted_mean([1, 1], noise=0.02),
+    "mean that forgets early rows": weighted_mean([1], noise=1, decay=0.9),
+    "vote of fair coins": vote(0.5),
+    "vote of coins at 55%": vote(0.55),
 }
 
 
@@ -50,20 +82,19 @@ def runs_of(name, seed):
     return mitrain.rerun(learner, draw(np.random.default_rng([1, seed])), seed=seed, n_jobs=1, **options)
 
 
-def lines_of(name, reports):
+def line_of(name, tables):
+    reports, cells = [mitrain.analyze(runs_of(name, seed)) for seed in range(tables)], dict.fromkeys(COLUMNS, "")
     for key, truth in FAMILIES[name][-1].items():
-        found = [(one.information | one.sections["membership"].metrics)[key] for one in reports]
-        covered, width = graded(found, truth or np.mean([one.value for one in found]))
-        yield f"| {name} | `{key}` | {covered:.0%} | {width:.2f} |"
+        found = [one.sections["membership"].metrics[key] if key == "auc" else one.information[key] for one in reports]
+        cells[key] = "{:.0%} ({:.2f})".format(*graded(found, truth or np.mean([one.value for one in found])))
+    return name, *cells.values()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tables", type=int, default=100)
     tables = parser.parse_args().tables
-    print("| Family | Quantity | Held | Width |\n|" + "---|" * 4)
-    for name in FAMILIES:
-        print(*lines_of(name, [mitrain.analyze(runs_of(name, seed)) for seed in range(tables)]), sep="\n", flush=True)
+    print_table(("Family", *COLUMNS.values()), (line_of(name, tables) for name in FAMILIES))
 
 
 if __name__ == "__main__":
