@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Difference:
     """The first learner's figures less the second's, with paired intervals.
 
@@ -70,66 +70,49 @@ class Comparison(Detailed):
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON, with each audit's own `to_dict()`."""
-        return {
-            "format": FORMAT,
-            "conclusion": self.conclusion,
-            "differences": [difference.to_dict() for difference in self.differences],
-            "reports": {name: report.to_dict() for name, report in self.reports.items()},
-        }
+        differences = [difference.to_dict() for difference in self.differences]
+        reports = {name: report.to_dict() for name, report in self.reports.items()}
+        return {"format": FORMAT, "conclusion": self.conclusion, "differences": differences, "reports": reports}
 
     def _study(self) -> Study:
         return Study(self.reports, "Learner")
 
     def _document(self) -> Document:
-        first = next(iter(self.reports.values()))
-        setup = first.runs.setup
-        quoted = {
-            name: r.bounds[r.headline]
-            for name, r in self.reports.items()
-            if r.headline and r.main_design == r.gap_design
-        }
-        bounds = [(name, r.risks.gap, b := quoted.get(name), b and b.title) for name, r in self.reports.items()]
-        scores = [name for name in first.scores if all(name in d.scores for d in self.differences)]
-        pairs = [(f"{d.first} − {d.second}", d) for d in self.differences]
-        measure, sign, _ = criterion(self.reports)
-        marks = [Mark(label, d.scores.get(measure, d.test)) for label, d in pairs]
-        learners = [f"{name!r}: {report.runs.setup.learner}" for name, report in self.reports.items()]
-        title = f"Comparison on {setup.data}, at n={setup.n:,}"
+        reports, first = self.reports, next(iter(self.reports.values()))
+        quoted = {n: r.bounds[r.headline] for n, r in reports.items() if r.headline and r.main_design == r.gap_design}
+        rows = [(name, r.risks.gap, b := quoted.get(name), b and b.title) for name, r in reports.items()]
+        gaps = Table("The gap and its bound", ("Learner", "Gap", "Gap ≤", "Theorem"), rows, remarks(reports, "notes"))
+        learners = ", ".join(f"{name!r}: {report.runs.setup.learner}" for name, report in reports.items())
+        title = f"Comparison on {first.runs.setup.data}, at n={first.runs.setup.n:,}"
         return Document(
             title=title,
             conclusion=self.conclusion,
-            summary=[
-                best_few(self.reports, "Learner", short_names(self.reports).values(), f"{title} {self.conclusion}")
-            ],
-            tables=[
-                overview(self.reports, "Learner"),
-                Table(
-                    "The gap and its bound",
-                    ("Learner", "Gap", "Gap ≤", "Theorem"),
-                    bounds,
-                    remarks(self.reports, "notes"),
-                ),
-                Table(
-                    "Paired differences",
-                    ("Learners", *scores, "Test loss", "Gap", "Information"),
-                    [(label, *map(d.scores.get, scores), d.test, d.gap, d.information) for label, d in pairs],
-                    [
-                        f"Brackets are {100 * first.confidence:g}% intervals, each for its own number. "
-                        "Information is in nats, between the losses and which examples were trained on."
-                    ],
-                ),
-            ],
-            warnings=remarks(self.reports, "warnings"),
-            theorems=theorems_of({self.reports[name].headline or "": bound for name, bound in quoted.items()}),
+            summary=[best_few(reports, "Learner", short_names(reports).values(), f"{title} {self.conclusion}")],
+            tables=[overview(reports, "Learner"), gaps, self._difference_table(first)],
+            warnings=remarks(reports, "warnings"),
+            theorems=theorems_of({reports[name].headline or "": bound for name, bound in quoted.items()}),
             terms=TERMS,
-            row_tables=lambda: row_tables_of(self.reports),
-            charts=[
-                Marks(
-                    title=f"Differences in {measure}",
-                    axis=f"Difference in {measure}",
-                    marks=[Mark("No difference", 0.0, baseline=True), *marks],
-                    caption=f"{'Above' if sign > 0 else 'Below'} zero, the first learner is the better.",
-                )
-            ],
-            settings=settings_of(first, learners=f"{{{', '.join(learners)}}}", learner=None),
+            row_tables=lambda: row_tables_of(reports),
+            charts=[self._difference_chart()],
+            settings=settings_of(first, learners=f"{{{learners}}}", learner=None),
         )
+
+    def _difference_table(self, first: Report) -> Table:
+        scores = [name for name in first.scores if all(name in d.scores for d in self.differences)]
+        rows = [(_label(d), *map(d.scores.get, scores), d.test, d.gap, d.information) for d in self.differences]
+        note = (
+            f"Brackets are {100 * first.confidence:g}% intervals, each for its own number. "
+            "Information is in nats, between the losses and which examples were trained on."
+        )
+        return Table("Paired differences", ("Learners", *scores, "Test loss", "Gap", "Information"), rows, [note])
+
+    def _difference_chart(self) -> Marks:
+        measure, sign, _ = criterion(self.reports)
+        marks = [Mark("No difference", 0.0, baseline=True)]
+        marks += [Mark(_label(d), d.scores.get(measure, d.test)) for d in self.differences]
+        caption = f"{'Above' if sign > 0 else 'Below'} zero, the first learner is the better."
+        return Marks(title=f"Differences in {measure}", axis=f"Difference in {measure}", marks=marks, caption=caption)
+
+
+def _label(difference: Difference) -> str:
+    return f"{difference.first} − {difference.second}"

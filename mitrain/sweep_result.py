@@ -12,16 +12,8 @@ from mitrain.designs.design import design_name
 from mitrain.document import Cell, Curve, Curves, Document, Table, as_interval, number_text, numbered
 from mitrain.estimate import Bound, Interval
 from mitrain.redaction import shareable
-from mitrain.render.audit_charts import (
-    BOUNDS,
-    INFORMATION,
-    at_own_n,
-    bound_curves,
-    curves_caption,
-    design_order,
-    picked_curves,
-    two_gaps,
-)
+from mitrain.render import audit_charts
+from mitrain.render.audit_charts import BOUNDS, INFORMATION, at_own_n
 from mitrain.render.audit_document import settings_of, theorems_of
 from mitrain.render.paper import Study
 from mitrain.render.summary import short_name
@@ -58,14 +50,8 @@ class Sweep(Detailed):
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON, with each audit's own `to_dict()`."""
-        reports = [report.to_dict() for report in self.reports]
-        return {
-            "format": FORMAT,
-            "over": self.over,
-            "values": self._positions(),
-            "conclusion": self.conclusion,
-            "reports": reports,
-        }
+        about = {"format": FORMAT, "over": self.over, "values": self._positions(), "conclusion": self.conclusion}
+        return about | {"reports": [report.to_dict() for report in self.reports]}
 
     def _positions(self) -> list[Any]:
         """The values if all are finite numbers, else their names."""
@@ -88,40 +74,9 @@ class Sweep(Detailed):
         return Study(dict(zip(names, self.reports, strict=True)), self.over)
 
     def _document(self) -> Document:
-        places, first = self._positions(), self.reports[0]
-        pairs = list(zip(places, self.reports, strict=True))
-        designs = list(dict.fromkeys(design for report in self.reports for design in design_order(report)))
-        leading = {report.gap_design for report in self.reports}
-        named = self._named()
-        tables = [
-            Table(
-                f"The gap and its tightest bound, {design_name(design)} design{at_own_n(first, design)}",
-                (self.over, "Risk", "Gap", "Bound", "Theorem"),
-                [
-                    (x, r.designs[design].test, r.designs[design].gap, *_tightest(r, design))
-                    for x, r in pairs
-                    if design in r.designs
-                ],
-                [] if design in leading else [two_gaps(next(r for r in self.reports if design in r.designs))],
-                topic="" if design in leading else f"The gap in the {design_name(design)} design",
-            )
-            for design in designs
-        ]
-        every = [
-            (x, b.title, b.design, SUBJECTS.get(b.on, b.on), b, b.status)
-            for x, report in pairs
-            for b in report.bounds.values()
-            if b.status != "unavailable"
-        ]
-        tables.append(
-            Table(
-                "Every bound",
-                (self.over, "Theorem", "Design", "On", "Bound", "Status"),
-                every,
-                detail=True,
-                topic=BOUNDS,
-            )
-        )
+        first, named = self.reports[0], self._named()
+        designs = list(dict.fromkeys(name for report in self.reports for name in audit_charts.design_order(report)))
+        tables = [*map(self._design_table, designs), self._every_bound_table()]
         charts = [self._loss_chart(), self._gap_chart(), self._information_chart()]
         charts += [self._every_bound_chart(design, on) for on in SUBJECTS for design in designs]
         swept = {"over": repr(self.over), "values": f"[{', '.join(map(shareable, map(repr, self.values)))}]"}
@@ -131,7 +86,7 @@ class Sweep(Detailed):
         return Document(
             title=title,
             conclusion=self.conclusion,
-            summary=[best_few(named, self.over, map(str, places), f"{title} {self.conclusion}")],
+            summary=[best_few(named, self.over, map(str, self._positions()), f"{title} {self.conclusion}")],
             tables=[replace(whole, notes=[*whole.notes, *remarks(named, "notes", "At ")]), *tables],
             warnings=remarks(named, "warnings", "At "),
             terms=TERMS,
@@ -141,11 +96,29 @@ class Sweep(Detailed):
             settings=settings_of(first, **swept, **({"n": None} if self.over == "n" else {})),
         )
 
+    def _design_table(self, design: str) -> Table:
+        own = [(x, r) for x, r in zip(self._positions(), self.reports, strict=True) if design in r.designs]
+        rows = [(x, r.designs[design].test, r.designs[design].gap, *_tightest(r, design)) for x, r in own]
+        title = f"The gap and its tightest bound, {design_name(design)} design{at_own_n(self.reports[0], design)}"
+        table = Table(title, (self.over, "Risk", "Gap", "Bound", "Theorem"), rows)
+        if any(report.gap_design == design for report in self.reports):
+            return table
+        topic = f"The gap in the {design_name(design)} design"
+        return replace(table, notes=[audit_charts.two_gaps(own[0][1])], topic=topic)
+
+    def _every_bound_table(self) -> Table:
+        rows = [
+            (x, b.title, b.design, SUBJECTS.get(b.on, b.on), b, b.status)
+            for x, report in zip(self._positions(), self.reports, strict=True)
+            for b in report.bounds.values()
+            if b.status != "unavailable"
+        ]
+        columns = self.over, "Theorem", "Design", "On", "Bound", "Status"
+        return Table("Every bound", columns, rows, detail=True, topic=BOUNDS)
+
     def _gap_chart(self) -> Curves:
-        curves, caption = (
-            bound_curves(self.reports, self._positions(), None),
-            curves_caption(self.reports[0].confidence),
-        )
+        curves = audit_charts.bound_curves(self.reports, self._positions(), None)
+        caption = audit_charts.curves_caption(self.reports[0].confidence)
         return self._chart("The gap and its tightest bounds", "Expected gap", curves, caption)
 
     def _loss_chart(self) -> Curves:
@@ -156,7 +129,7 @@ class Sweep(Detailed):
 
     def _every_bound_chart(self, design: str, on: str) -> Curves:
         own = {key: bound for key, bound in self._available().items() if (bound.design, bound.on) == (design, on)}
-        curves, subject = picked_curves(self.reports, self._positions(), own), SUBJECTS[on]
+        curves, subject = audit_charts.picked_curves(self.reports, self._positions(), own), SUBJECTS[on]
         title = f"Every bound on the {subject}, {design_name(design)} design{at_own_n(self.reports[0], design)}"
         return self._chart(title, f"Expected {subject}", curves, topic=BOUNDS)
 

@@ -32,9 +32,7 @@ def checked_theorems(theorems: Iterable[Theorem] | Theorem, quantities: Sequence
         if not isinstance(theorem, Theorem):
             raise InputError(f"theorems holds {reprlib.repr(theorem)}. Pass a list of mitrain.Theorem.")
         if theorem.key in taken:
-            raise InputError(
-                f"The key {theorem.key!r} is already taken by a theorem or a quantity. Give yours its own."
-            )
+            raise InputError(f"The key {theorem.key!r} is already taken by a theorem or a quantity. Choose another.")
         if unknown := [name for name in theorem.uses if name not in names]:
             raise InputError(
                 f"The theorem {theorem.key!r} uses {unknown[0]!r}, which is unknown. Choose from: {listed(names, 99)}."
@@ -168,8 +166,7 @@ def _input(name: str, findings: Findings, design: str) -> Any:
         return findings.designs[design].train
     if name == "n":
         return findings.sizes[design]
-    known = findings.unmeasured | findings.information | findings.inputs
-    value = known.get(name, Notice("no_such_input", name=name))
+    value = (findings.unmeasured | findings.information | findings.inputs).get(name, Notice("no_such_input", name=name))
     if isinstance(value, Estimate) and not value.feeds_bounds:
         remedy = QUANTITIES[name].remedy if name in QUANTITIES else None
         code = "infinite_information" if value.kind == "infinite" else "information_from_below"

@@ -30,7 +30,7 @@ from mitrain.errors import InputError, listed
 from mitrain.estimate import Estimate, Floats
 from mitrain.estimators.intervals import mean_of
 from mitrain.estimators.population import widened
-from mitrain.learners.descent import Descent, NoiseLevels
+from mitrain.learners.descent import Descent, NoiseLevels, passed_on
 from mitrain.learners.output_noise import OutputNoise
 from mitrain.notices import Notice, joined
 from mitrain.render.summary import PLAIN, notations, short_names
@@ -39,7 +39,7 @@ from mitrain.rerunning import default_loss, rerun, stated_by
 from mitrain.runs.identity import learner_name
 from mitrain.sweep_result import Sweep
 
-MOST_LEARNERS, _MOST_NAMED = 50, 2
+MOST_LEARNERS, MOST_VALUES, _MOST_NAMED = 50, 1000, 2
 _LOSSES = ("losses", "train", "test", "test_losses")
 
 
@@ -105,37 +105,27 @@ def _folder(name: str) -> str:
 
 def _difference(first: str, second: str, reports: Mapping[str, Report]) -> Difference:
     one, other = reports[first], reports[second]
-    design, limits, confidence = one.gap_design, one.runs.setup.loss.range, one.confidence
-    paired, limits = (
-        _minus(one.runs.designs[design], other.runs.designs[design]),
-        limits and (limits[0] - limits[1], limits[1] - limits[0]),
-    )
+    limits, confidence = one.runs.setup.loss.range, one.confidence
+    paired = _minus(*(each.runs.designs[one.gap_design] for each in (one, other)))
+    limits = limits and (limits[0] - limits[1], limits[1] - limits[0])
     deterministic = bool(one.runs.deterministic and other.runs.deterministic)
     risks = beyond = paired.risks(limits=limits, deterministic=deterministic, confidence=confidence)
-    terms, other_terms, information = _information(one), _information(other), None
-    if terms is not None and other_terms is not None and terms.shape == other_terms.shape:
-        information = mean_of(terms - other_terms, confidence=confidence)
+    (replicates, by_row), (others, others_by_row), information = _information(one), _information(other), None
+    if replicates is not None and others is not None and replicates.shape == others.shape:
+        information = mean_of(replicates - others, confidence=confidence)
     if one.runs.index is not None:
         size = len(one.runs.index)
         beyond = population_risks(paired, risks, size, limits, confidence, difference=True)
         if one.intervals == "population":
-            risks = beyond
+            risks, terms = beyond, np.subtract(by_row, others_by_row)
             if information is not None:
-                by_row = np.subtract(_by_row(one), _by_row(other))
-                information = with_table_error(replace(information, per_example=by_row), paired, size, confidence)
-    return Difference(
-        first=first,
-        second=second,
-        test=risks.test,
-        gap=risks.gap,
-        information=information,
-        test_beyond_table=beyond.test,
-        scores={
-            name: jackknife(own.replicates - rival.replicates, max(own.factor, rival.factor), confidence)
-            for name, own in one.scores.items()
-            if (rival := other.scores.get(name)) and own.replicates.shape == rival.replicates.shape
-        },
-    )
+                information = with_table_error(replace(information, per_example=terms), paired, size, confidence)
+    scores = {
+        name: jackknife(own.replicates - rival.replicates, max(own.factor, rival.factor), confidence)
+        for name, own in one.scores.items()
+        if (rival := other.scores.get(name)) and own.replicates.shape == rival.replicates.shape
+    }
+    return Difference(first, second, risks.test, risks.gap, information, beyond.test, scores)
 
 
 def _minus(one: Record, other: Record) -> Record:
@@ -145,17 +135,13 @@ def _minus(one: Record, other: Record) -> Record:
     return replace(one, **{name: np.subtract(a[: len(b)], b[: len(a)], dtype=float) for name, (a, b) in known.items()})
 
 
-def _information(report: Report) -> Floats | None:
-    return report.runs.designs[report.gap_design].information_replicates(
-        report.information, report.runs.setup.loss.range
-    )
-
-
-def _by_row(report: Report) -> Floats | float:
-    """Return the terms, by row or by pair, of the information that `_information` replicates."""
+def _information(report: Report) -> tuple[Floats | None, Floats | float]:
+    """Return independent estimates of the information in the losses, and its terms by row or by pair."""
     name = "leave_out_cmi" if report.gap_design == "leave_out" else "e_cmi"
     found = report.information.get(name + ROUNDED) or report.information.get(name)
-    return 0.0 if found is None or found.per_example is None else found.per_example
+    terms = None if found is None else found.per_example
+    replicates = report.runs.designs[report.gap_design].information_replicates(terms, report.runs.setup.loss.range)
+    return replicates, 0.0 if terms is None else terms
 
 
 def _conclusion(reports: Mapping[str, Report], *, paired: bool = True) -> tuple[str, list[str]]:
@@ -173,9 +159,8 @@ def _conclusion(reports: Mapping[str, Report], *, paired: bool = True) -> tuple[
             beyond[name] = found.scores.get(measure, found.test_beyond_table)
         else:
             one, other = shown[pair[0]], shown[pair[1]]
-            leads[name] = beyond[name] = Estimate(
-                one.value - other.value, one.low - other.high, one.high - other.low, "estimate"
-            )
+            ends = one.low - other.high, one.high - other.low
+            leads[name] = beyond[name] = Estimate(one.value - other.value, *ends, "estimate")
     tied = [name for name in others if not leads[name].low > 0]
     close = [] if tied else [name for name in others if not beyond[name].low > 0]
     rival = (tied or others)[0]
@@ -196,13 +181,9 @@ def _swept(over: str, values: Sequence[Any], reports: Sequence[Report]) -> Sweep
     if len(attacks) == len(tied) > 1:
         least, short = min(tied, key=lambda name: attacks[name].value), short_names(named)
         more = [short[name] for name in tied if attacks[least].high < attacks[name].low]
-        text = joined(
-            text, Notice("leaks_least" if more else "leaks_alike", name=short[least], more=listed(more, _MOST_NAMED))
-        )
+        code = "leaks_least" if more else "leaks_alike"
+        text = joined(text, Notice(code, name=short[least], more=listed(more, _MOST_NAMED)))
     return replace(found, conclusion=text)
-
-
-MOST_VALUES = 1000
 
 
 def sweep(learner: Any, data: Any, *, over: str, values: Iterable[Any], **options: Any) -> Sweep:
@@ -237,9 +218,8 @@ def sweep(learner: Any, data: Any, *, over: str, values: Iterable[Any], **option
 
 
 def _listed(values: Iterable[Any]) -> list[Any]:
-    listed = []
-    if isinstance(values, Iterable) and not isinstance(values, str):
-        listed = [value for value, _ in zip(values, range(MOST_VALUES + 1), strict=False)]
+    iterable = isinstance(values, Iterable) and not isinstance(values, str)
+    listed = list(itertools.islice(values, MOST_VALUES + 1)) if iterable else []
     if not 1 <= len(listed) <= MOST_VALUES:
         raise InputError(f"values is {reprlib.repr(values)}, but it must list 1 to {MOST_VALUES:,} values to try.")
     return [value.item() if isinstance(value, np.generic) else value for value in listed]
@@ -293,17 +273,11 @@ class _Perturbations:
 
     variants: Sequence[OutputNoise]
 
-    @property
-    def loss(self) -> Any:
-        return self.variants[0].loss
+    loss, notes, warnings = map(passed_on, ("loss", "notes", "warnings"))
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        return self.variants[0].notes
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return self.variants[0].warnings
+    def learner(self) -> OutputNoise:
+        return self.variants[0]
 
     def __call__(self, sample: Any, rng: np.random.Generator) -> Iterator[tuple[int, Trained]]:
         noise_rng = rng.spawn(1)[0]

@@ -23,11 +23,14 @@ def choose(
 
     The best bound, and any that could replace it, is widened to cover events too rare to show in the runs.
     """
-    marked = dict(bounds)
-    ranked = ranking(runs, marked)
+    # Only the catalog's bounds on the gap that need no model of W are ranked.
+    modelled = {name for name, quantity in QUANTITIES.items() if quantity.modelled}
+    own = {entry.key for entry in ENTRIES if not modelled & {*entry.needs, *entry.uses}}
+    usable = [key for key, b in bounds.items() if key in own and b.status != "unavailable" and b.on == "expected_gap"]
+    marked, ranked = dict(bounds), _in_order(runs, bounds, usable)
     quotable = [key for key in ranked if runs.n_of(bounds[key].design) == runs.setup.n]
     floor = rare_event_floor(runs.beside(runs.lead), findings, marked[quotable[0]] if quotable else None)
-    for _, peers in groupby(quotable, key=lambda key: _sort_key(runs, bounds[key])):
+    for _, peers in groupby(quotable, key=lambda key: _standing(runs, bounds[key])):
         keys = list(peers)
         for key in keys:
             bound = marked[key]
@@ -40,23 +43,13 @@ def choose(
     return marked, _in_order(runs, marked, ranked)
 
 
-def ranking(runs: Runs, bounds: Mapping[str, Bound]) -> tuple[str, ...]:
-    """The catalog's bounds on the gap that need no model of W, best first: by their standing, then their upper ends."""
-    modelled = {name for name, quantity in QUANTITIES.items() if quantity.modelled}
-    own = {entry.key for entry in ENTRIES if not modelled & {*entry.needs, *entry.uses}}
-    usable = [key for key, b in bounds.items() if key in own and b.status != "unavailable" and b.on == "expected_gap"]
-    return _in_order(runs, bounds, usable)
-
-
 def _in_order(runs: Runs, bounds: Mapping[str, Bound], keys: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted(keys, key=lambda key: (_sort_key(runs, bounds[key]), bounds[key].high)))
+    """Best first: by their standing, and then by their upper ends."""
+    return tuple(sorted(keys, key=lambda key: (_standing(runs, bounds[key]), bounds[key].high)))
 
 
-def _sort_key(runs: Runs, bound: Bound) -> tuple[bool, ...]:
-    """Return a sort key: whether the bound is of another n, is vacuous, tests on trained rows, and uses pooled losses.
-
-    False sorts first, so a non-vacuous bound from a design with held-out rows is preferred.
-    """
+def _standing(runs: Runs, bound: Bound) -> tuple[bool, ...]:
+    """Whether the bound is of another n, is vacuous, tests on trained rows, and uses pooled losses. False is better."""
     reuses_rows = runs.setup.population == "table" and not runs.designs[bound.design].holds_out
     return runs.n_of(bound.design) != runs.setup.n, bound.status != "ok", reuses_rows, is_pooled(bound.uses)
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,34 +11,9 @@ from mitrain.analysis.applying import ROUNDED, left_out
 from mitrain.designs.supersample import SupersampleRuns
 from mitrain.estimate import Estimate, Floats
 from mitrain.estimators.intervals import missed_pairs, missed_when_pooled
-from mitrain.estimators.supersample.cmi import (
-    enumerated_cmi,
-    information,
-    loss_information,
-    of_bins,
-    prediction_outcomes,
-    sampled_cmi,
-)
+from mitrain.estimators.supersample import cmi, outcomes, pooled
 from mitrain.estimators.supersample.information import FEWEST_MASKS, Method, at_least, mean_of_roots, roots_of_counts
-from mitrain.estimators.supersample.outcomes import (
-    Bits,
-    Outcomes,
-    by_column,
-    is_continuous,
-    outcomes_of,
-    predictions_determine_losses,
-    rounded,
-)
-from mitrain.estimators.supersample.pooled import (
-    are_all_masks,
-    by_pair,
-    check_column_order,
-    difference_second_moment,
-    loss_difference_information,
-    of_rounded,
-    single_loss_information,
-    train_and_test,
-)
+from mitrain.estimators.supersample.outcomes import Bits, Outcomes
 from mitrain.findings import Findings
 from mitrain.notices import Notice
 from mitrain.runs.runs import Runs
@@ -46,7 +21,6 @@ from mitrain.runs.runs import Runs
 _RUNGS = ("e_cmi", "f_cmi", "cmi")
 _BELOW_CMI = ("ld_mi", "single_loss", "e_cmi", "f_cmi")
 _INPUTS = ("ld_mi", "single_loss", "second_moment", "interpolates", "e_cmi_mean_root", "f_cmi_mean_root")
-_CONDITIONAL = Notice("one_supersample")
 
 
 def measure_supersample(runs: Runs, findings: Findings) -> None:
@@ -54,18 +28,18 @@ def measure_supersample(runs: Runs, findings: Findings) -> None:
         for name in (*_RUNGS, *_INPUTS):
             findings.provide(name, left_out("supersample"))
         return
-    bits, losses = by_pair(design.masks, design.losses)
+    bits, losses = pooled.by_pair(design.masks, design.losses)
     if runs.setup.seed is None:
         # Only arrays that came from outside can be stacked wrongly.
-        check_column_order(bits, losses)
-    exhaustive, limits = are_all_masks(bits), findings.limits
+        pooled.check_column_order(bits, losses)
+    exhaustive, limits = pooled.are_all_masks(bits), findings.limits
     _pooled(findings, bits, losses, limits, exact=exhaustive and runs.deterministic is True)
     roots = _rungs(findings, runs, design, bits, losses, exhaustive)
     for name in ("e_cmi", "f_cmi"):
         findings.provide(f"{name}_mean_root", roots.get(name, Notice("not_measured")))
     _set_apart_rounded(findings)
     if len(bits) == 1 and (findings.table_size is None or (exhaustive and runs.deterministic)):
-        findings.notes.append(_CONDITIONAL)
+        findings.notes.append(Notice("one_supersample"))
 
 
 def _rungs(
@@ -76,63 +50,62 @@ def _rungs(
     exact = exhaustive and runs.deterministic is True
     _, n, masks = bits.shape
 
-    def add(name: str, estimate: Estimate, outcomes: Outcomes) -> None:
+    def add(name: str, estimate: Estimate, seen: Outcomes) -> None:
         findings.record(name, estimate, "counts")
         if estimate.kind == "lower":
             return
         if method == "plug-in" or exhaustive:
             roots[name] = roots_of_counts(estimate, confidence=confidence)
         else:
-            own = mean_of_roots(bits, outcomes, estimate, confidence=confidence)
+            own = mean_of_roots(bits, seen, estimate, confidence=confidence)
             # The ladder holds pair by pair, so for the means of roots too.
             roots[name] = at_least(own, roots.get("e_cmi", own))
 
     if masks < FEWEST_MASKS and not exhaustive:
-        reason = Notice("too_few_masks", masks=masks, least=FEWEST_MASKS)
-        findings.unmeasured |= dict.fromkeys(_RUNGS, reason)
+        findings.unmeasured |= dict.fromkeys(_RUNGS, Notice("too_few_masks", masks=masks, least=FEWEST_MASKS))
         return roots
 
-    continuous = not exact and is_continuous(losses)
-    outcomes = outcomes_of(rounded(losses) if continuous else losses)
-    e_cmi = loss_information(bits, losses, outcomes, method, exact, confidence)
-    add("e_cmi", of_rounded(e_cmi) if continuous else e_cmi, outcomes)
+    continuous = not exact and outcomes.is_continuous(losses)
+    seen = outcomes.outcomes_of(outcomes.rounded(losses) if continuous else losses)
+    e_cmi = cmi.loss_information(bits, losses, seen, method, exact, confidence)
+    add("e_cmi", pooled.of_rounded(e_cmi) if continuous else e_cmi, seen)
 
-    predictions = None if design.predictions is None else by_column(design.predictions)
+    predictions = None if design.predictions is None else outcomes.by_column(design.predictions)
     if predictions is None:
         findings.unmeasured["f_cmi"] = Notice("no_predictions")
-    elif not predictions_determine_losses(predictions, losses):
+    elif not outcomes.predictions_determine_losses(predictions, losses):
         findings.unmeasured["f_cmi"] = Notice("prediction_incomplete")
     else:
-        outcomes, lossy = prediction_outcomes(predictions, exact=exact, losses=losses)
-        f_cmi = information(bits, outcomes, method, exact, confidence)
+        seen, lossy = cmi.prediction_outcomes(predictions, exact=exact, losses=losses)
+        f_cmi = cmi.information(bits, seen, method, exact, confidence)
         if method == "corrected" and not exact:
-            f_cmi = at_least(
-                f_cmi, e_cmi if e_cmi.kind == "estimate" else replace(findings.information["ld_mi"], low=0)
-            )
-        add("f_cmi", of_bins(f_cmi, "predictions") if lossy else f_cmi, outcomes)
+            below = e_cmi if e_cmi.kind == "estimate" else replace(findings.information["ld_mi"], low=0)
+            f_cmi = at_least(f_cmi, below)
+        add("f_cmi", cmi.of_bins(f_cmi, "predictions") if lossy else f_cmi, seen)
 
     if design.keys is None or runs.leak is not None:
         findings.unmeasured["cmi"] = Notice("no_keys")
         return roots
     if exact:
-        cmi = enumerated_cmi(design.keys, confidence=confidence)
+        whole = cmi.enumerated_cmi(design.keys, confidence=confidence)
     else:
         deterministic = runs.deterministic is True and not _agree_by_chance(design.keys, confidence)
-        cmi = sampled_cmi(design.keys, n=n, deterministic=deterministic, confidence=confidence)
-        cmi = _above_rungs(cmi, [findings.information[name] for name in _BELOW_CMI if name in findings.information], n)
+        whole = cmi.sampled_cmi(design.keys, n=n, deterministic=deterministic, confidence=confidence)
+        rungs = [findings.information[name] for name in _BELOW_CMI if name in findings.information]
+        whole = _above_rungs(whole, rungs, n)
     most = n * math.log(2)
-    high = min(max(cmi.high, most * missed_pairs(bits.shape, confidence)), max(most, cmi.value))
-    findings.record("cmi", replace(cmi, high=high), "outputs")
+    high = min(max(whole.high, most * missed_pairs(bits.shape, confidence)), max(most, whole.value))
+    findings.record("cmi", replace(whole, high=high), "outputs")
     return roots
 
 
 def _pooled(findings: Findings, bits: Bits, losses: Floats, limits: tuple[float, float] | None, *, exact: bool) -> None:
-    (train, test), confidence = train_and_test(bits, losses), findings.confidence
-    gaps = test - train
-    findings.record("ld_mi", loss_difference_information(gaps, confidence=confidence, exact=exact), "counts")
-    findings.record("single_loss", single_loss_information(train, test, confidence=confidence, exact=exact), "counts")
-    moment, (least, most) = difference_second_moment(gaps, confidence=confidence, exact=exact), limits or (0, 0)
-    missed = missed_when_pooled(gaps.shape, float((gaps != 0).mean()), confidence, exact=exact)
+    train, test = pooled.train_and_test(bits, losses)
+    gaps, options = test - train, dict[str, Any](confidence=findings.confidence, exact=exact)
+    findings.record("ld_mi", pooled.loss_difference_information(gaps, **options), "counts")
+    findings.record("single_loss", pooled.single_loss_information(train, test, **options), "counts")
+    moment, (least, most) = pooled.difference_second_moment(gaps, **options), limits or (0, 0)
+    missed = missed_when_pooled(gaps.shape, float((gaps != 0).mean()), **options)
     moment = replace(moment, high=moment.high or missed * (most - least) * (most - least))
     findings.provide("second_moment", moment, design="supersample")
     largest = float(train.max())
@@ -144,11 +117,11 @@ def _agree_by_chance(keys: NDArray[np.int64], confidence: float) -> bool:
     return float(np.mean(keys[:, 1:] == keys[:, :-1])) ** 2 > 1 - confidence
 
 
-def _above_rungs(cmi: Estimate, rungs: list[Estimate], n: int) -> Estimate:
+def _above_rungs(whole: Estimate, rungs: list[Estimate], n: int) -> Estimate:
     """CMI is at least n times each per-example information."""
-    low = max(cmi.low, *(n * rung.low for rung in rungs))
-    value = max(cmi.value, low, *(n * rung.value for rung in rungs if rung.kind != "upper"))
-    return replace(cmi, value=value, low=low, high=max(cmi.high, value))
+    low = max(whole.low, *(n * rung.low for rung in rungs))
+    value = max(whole.value, low, *(n * rung.value for rung in rungs if rung.kind != "upper"))
+    return replace(whole, value=value, low=low, high=max(whole.high, value))
 
 
 def _set_apart_rounded(findings: Findings) -> None:

@@ -22,9 +22,8 @@ ROUNDING = 1e-9
 
 def reversed_gap(designs: Mapping[str, Risks]) -> tuple[Notice, ...]:
     # Twice the interval's reach, so that learners without a gap are not flagged by chance.
-    if any(2 * risks.gap.high - risks.gap.value < 0 for risks in designs.values()):
-        return (Notice("negative_gap"),)
-    return ()
+    negative = any(2 * risks.gap.high < risks.gap.value for risks in designs.values())
+    return (Notice("negative_gap"),) if negative else ()
 
 
 def refuted_by(bound: Bound, designs: Mapping[str, Risks], slack: float = 0.0) -> tuple[str, Estimate] | None:
@@ -37,11 +36,9 @@ def refuted_by(bound: Bound, designs: Mapping[str, Risks], slack: float = 0.0) -
 
 def contradictions(bounds: Mapping[str, Bound], designs: Mapping[str, Risks]) -> list[Notice]:
     return [
-        Notice(
-            "contradiction", title=bound.title, measured=refuted[0], assumes="; ".join(bound.assumes) or "none stated"
-        )
-        for bound in bounds.values()
-        if (refuted := refuted_by(bound, designs))
+        Notice("contradiction", title=b.title, measured=refuted[0], assumes="; ".join(b.assumes) or "none stated")
+        for b in bounds.values()
+        if (refuted := refuted_by(b, designs))
     ]
 
 
@@ -52,10 +49,6 @@ _MARGIN = 1.0
 # A false alarm that withholds a bound costs more than one that warns.
 _SURE_MARGIN = 2.0
 _FEWEST_VALUES = 25
-_ROUNDING = 1e-9
-_HEAVY = Notice("heavy_tailed_bound")
-_UNBOUNDED = Notice("unbounded_loss")
-_NO_MOMENT = Notice("no_second_moment")
 
 
 def heavy_tails(runs: Runs, findings: Findings, bounds: dict[str, Bound]) -> tuple[Notice, ...]:
@@ -66,18 +59,19 @@ def heavy_tails(runs: Runs, findings: Findings, bounds: dict[str, Bound]) -> tup
     amounts = list(_amounts(runs, runs.memberships()))
     heavy = [(index, what) for what, values in amounts if (index := heavy_index(values))]
     if not heavy:
-        return () if loss.sigma or loss.psi else (_UNBOUNDED,)
+        return () if loss.sigma or loss.psi else (Notice("unbounded_loss"),)
     if any(heavy_index(values, _SURE_MARGIN) for _, values in amounts):
+        reason = Notice("no_second_moment")
         for key in bounds.keys() & {"second_moment", "leave_out_second_moment"}:
-            bounds[key] = replace(bounds[key], caveats=(_NO_MOMENT,)).withheld(_NO_MOMENT)
+            bounds[key] = replace(bounds[key], caveats=(reason,)).withheld(reason)
     index, what = min(heavy)
     findings.warnings.append(Notice("heavy_tails", what=what, index=index))
-    return (_HEAVY,)
+    return (Notice("heavy_tailed_bound"),)
 
 
 def heavy_index(values: Floats, margin: float = _MARGIN) -> float | None:
     """Hill's (1975) tail index from the largest √N of N positive values, if it is clearly too low for a variance."""
-    positive = np.sort(values[values > _ROUNDING * values.max()])
+    positive = np.sort(values[values > ROUNDING * values.max()])
     if len(positive) < _FEWEST_VALUES:
         return None
     count = math.isqrt(len(positive))
@@ -100,7 +94,7 @@ def _amounts(runs: Runs, pools: Memberships | None) -> Iterator[tuple[str, Float
     # At squared loss, variance over mean is about the variance of the prediction. Its tail, the one that makes the
     # gap, is hidden under the labels' noise in the losses themselves.
     moved = np.divide(losses.var(axis=1), means, out=np.zeros_like(means), where=means > 0)
-    moved[moved < _ROUNDING * means] = 0
+    moved[moved < ROUNDING * means] = 0
     # Pools differ in scale, and a mixture of scales would pass for a tail.
     scaled = [pool / np.median(pool[pool > 0]) for pool in moved if pool.any()]
     if scaled:
@@ -163,8 +157,8 @@ def rare_event_floor(runs: Runs, findings: Findings, leading: Bound | None) -> C
         gap = runs.resample.risks(limits=None, deterministic=False, confidence=confidence).gap
         saw_more = any(gap.value > other.high for other in gaps.values())
         gaps["resample"] = gap if saw_more or runs.resample.count >= _FEW_RESAMPLES else replace(gap, high=gap.value)
-    if leading is not None:
-        findings.warnings += _disagreements(runs, gaps, leading)
+    if leading is not None and (runs.setup.population != "table" or runs.designs[leading.design].holds_out):
+        findings.warnings += _disagreements(gaps, leading)
     limits = findings.limits and (findings.limits[0], min(findings.limits[1], findings.mean_limits[1]))
     return lambda bound: _raised(bound, gaps=gaps, limits=limits, share=max(by_run, by_row))
 
@@ -217,27 +211,17 @@ def _raised(bound: Bound, *, gaps: Mapping[str, Estimate], limits: tuple[float, 
     ]
     if limits is not None:
         floors.append((seen + share * (width - seen), Notice("raised_for_rare_events", high=bound.high, share=share)))
-    if not floors:
-        return bound
-    high, caveat = max(floors, key=lambda floor: floor[0])
-    return bound.raised_to(Interval(bound.value, bound.low, high), width, caveat)
+    high, caveat = max(floors, key=lambda floor: floor[0], default=(0.0, None))
+    return bound if caveat is None else bound.raised_to(Interval(bound.value, bound.low, high), width, caveat)
 
 
-def _disagreements(runs: Runs, gaps: Mapping[str, Estimate], bound: Bound) -> list[Notice]:
+def _disagreements(gaps: Mapping[str, Estimate], bound: Bound) -> list[Notice]:
     """Return a warning for each design whose measured gap is far above `bound`, even if the intervals overlap."""
-    own = gaps[bound.design]
-    if runs.setup.population == "table" and not runs.designs[bound.design].holds_out:
-        return []
+    own = design_name(bound.design)
     return [
-        Notice(
-            "designs_disagree",
-            design=design_name(name),
-            gap=gap.value,
-            high=bound.high,
-            other=design_name(bound.design),
-        )
+        Notice("designs_disagree", design=design_name(name), gap=gap.value, high=bound.high, other=own)
         for name, gap in gaps.items()
-        if gap.value > _FAR_ABOVE * bound.high and gap.low > own.value
+        if gap.value > _FAR_ABOVE * bound.high and gap.low > gaps[bound.design].value
     ]
 
 

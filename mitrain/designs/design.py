@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mitrain.data.sources import Examples, Source
-from mitrain.estimate import Estimate, Floats, Risks
+from mitrain.estimate import Floats, Risks
+from mitrain.estimators.intervals import Limits as Limits
 from mitrain.findings import Findings
 from mitrain.rows import Positions
 
@@ -23,11 +24,8 @@ Arrays = dict[str, NDArray[Any]]
 # One run's arrays at each of its checkpoints. What belongs to the whole run is in the last.
 Outcome = list[Arrays]
 Mask = NDArray[np.uint8]
-Limits = tuple[float, float]
 
 DATA, MASK, LEARNER, TEST = range(4)
-# Fewer independent replicates than this say little of their own spread.
-FEWEST_REPLICATES = 4
 
 
 class Run(NamedTuple):
@@ -111,6 +109,9 @@ class Record(ABC):
     records: dict[str, NDArray[Any]] = field(default_factory=dict)
     scores: NDArray[np.float32] | None = None
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.summary})"
+
     @property
     @abstractmethod
     def count(self) -> int: ...
@@ -127,8 +128,8 @@ class Record(ABC):
     def measure(self, findings: Findings) -> None:  # noqa: B027
         """Add the quantities and theorem inputs that follow from this record alone."""
 
-    def information_replicates(self, information: Mapping[str, Estimate], limits: Limits | None) -> Floats | None:
-        """Return independent estimates of the information in the losses, which comparisons pair between learners."""
+    def information_replicates(self, terms: Floats | None, limits: Limits | None) -> Floats | None:
+        """Return independent estimates of the information in the losses, whose terms are given, for comparisons."""
         return None
 
     def sizes(self) -> dict[str, Any]:
@@ -155,7 +156,7 @@ class Design(ABC):
     Class attributes:
         name: Begins its runs' names, and is its key in reports.
         stream: Keys its random streams, so each design needs its own. Stores depend on it.
-        holds_out: Whether a table's test rows are never trained on.
+        holds_out: As in its `Record`.
         keeps_output: Whether each run's W, and what the learner states of it, is kept.
         bytes_per_example: The least that a run records, for the memory guard.
     """

@@ -9,12 +9,13 @@ from numbers import Integral, Real
 from typing import Any
 
 from mitrain.arguments import check_counts, whole
-from mitrain.designs.design import FEWEST_REPLICATES, Design, Outcome, Run
+from mitrain.designs.design import Design, Outcome, Run
 from mitrain.designs.leave_out import LeaveOut, runs_per_round
 from mitrain.designs.resample import Resample
 from mitrain.designs.supersample import MASKS, SUPERSAMPLES, Supersample
 from mitrain.designs.tallied import Tallied
 from mitrain.errors import InputError
+from mitrain.estimators.intervals import FEWEST_REPLICATES
 from mitrain.notices import Notice
 
 # Every kind of design, by the name under which stores and plans keep it. Their streams must differ.
@@ -81,11 +82,9 @@ class Layout:
 
     def repeats(self) -> list[Run]:
         """Return the runs to train again with another seed: some of the first design's, and of any that enumerates."""
-        originals = []
-        for place, design in enumerate(self):
-            if design.exact or place == 0:
-                originals += design.first_runs(_REPEATS_IF_EXACT if design.exact else self.n_repeats)
-        return [run._replace(repeat=True) for run in originals]
+        checked = (design for design in self if design.exact or design is self.designs[0])
+        originals = (design.first_runs(_REPEATS_IF_EXACT if design.exact else self.n_repeats) for design in checked)
+        return [run._replace(repeat=True) for runs in originals for run in runs]
 
     def probes(self) -> list[Run]:
         return [run for design in self for run in design.probes()]
@@ -155,11 +154,8 @@ def _by_default(available: int, unit: str, budget: Any, n_resamples: Any) -> tup
     small, wanted = (_N_BESIDE_LARGE, 10 * _ROUNDS_IF_LARGE) if large else (small, 10 * _ROUNDS)
     if budget is None:
         paired = Supersample.within(_FEWEST_PAIRED, n=small) if large else Supersample(n=small)
-        return [
-            Resample(n=small, n_resamples=n_resamples, sparing=large),
-            paired,
-            LeaveOut(n=n, n_leave_outs=wanted),
-        ], REPEATS
+        fresh = Resample(n=small, n_resamples=n_resamples, sparing=large)
+        return [fresh, paired, LeaveOut(n=n, n_leave_outs=wanted)], REPEATS
     n_resamples, repeats = _resamples_within(budget, None, None, n_resamples)
     runs, round_size = budget - repeats - n_resamples, runs_per_round(n, available)
     designs: list[Design] = [Resample(n=small, n_resamples=int(n_resamples), crosses=False)]

@@ -5,7 +5,7 @@ every example is held out about equally often. Rounds are independent; the runs 
 """
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,28 +15,11 @@ from numpy.typing import NDArray
 from mitrain.arguments import whole
 from mitrain.bounds.leave_out import least_information
 from mitrain.data.sources import Examples, Source, Table
-from mitrain.designs.design import (
-    DATA,
-    FEWEST_REPLICATES,
-    Arrays,
-    Design,
-    Draw,
-    Limits,
-    Mask,
-    Memberships,
-    Record,
-    Run,
-    leading,
-)
+from mitrain.designs.design import DATA, Arrays, Design, Draw, Mask, Memberships, Record, Run, leading
 from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats, Risks
-from mitrain.estimators.leave_out import (
-    ExampleInformation,
-    held_out_risks,
-    information_terms,
-    mean_information,
-    over_rounds,
-)
+from mitrain.estimators.intervals import FEWEST_REPLICATES, Limits
+from mitrain.estimators.leave_out import held_out_risks, information_terms, mean_information, over_rounds
 from mitrain.findings import Findings
 from mitrain.notices import Notice
 
@@ -58,9 +41,6 @@ class LeaveOutRuns(Record):
 
     masks: Mask
     losses: Floats
-
-    def __repr__(self) -> str:
-        return "LeaveOutRuns({} runs × {} examples)".format(*self.masks.shape)
 
     @property
     def count(self) -> int:
@@ -85,8 +65,8 @@ class LeaveOutRuns(Record):
     def measure(self, findings: Findings) -> None:
         examples, limits, confidence = self.masks.shape[1], findings.limits, findings.confidence
         share, risks, (least, most) = self.n / examples, findings.designs["leave_out"], self._ends(limits)
-        held_out = self.count * (examples - self.n)
-        found = mean_information(self._terms(limits), share=share, held_out=held_out, confidence=confidence)
+        terms = information_terms(self.masks.view(bool), self.losses, self.rounds, share=share, ends=(least, most))
+        found = mean_information(terms, share=share, held_out=self.count * (examples - self.n), confidence=confidence)
         found = replace(found, method="jackknife over rounds" if self.rounds else "plug-in")
         if limits is not None and risks.train.high < risks.test.low:
             # The theorem itself says how much information the measured losses need.
@@ -112,12 +92,9 @@ class LeaveOutRuns(Record):
         if not self.rounds:
             findings.notes.append(Notice("biased_leave_out", runs=FEWEST_REPLICATES * runs_per_round(self.n, examples)))
 
-    def information_replicates(self, information: Mapping[str, Estimate], limits: Limits | None) -> Floats:
-        return self._terms(limits).replicates
-
-    def _terms(self, limits: Limits | None) -> ExampleInformation:
-        share = self.n / self.masks.shape[1]
-        return information_terms(self.masks.view(bool), self.losses, self.rounds, share=share, ends=self._ends(limits))
+    def information_replicates(self, terms: Floats | None, limits: Limits | None) -> Floats:
+        member, share = self.masks.view(bool), self.n / self.masks.shape[1]
+        return information_terms(member, self.losses, self.rounds, share=share, ends=self._ends(limits)).replicates
 
     def _ends(self, limits: Limits | None) -> tuple[float | Floats, float | Floats]:
         """Return what losses are rounded to: their range, or without one each example's own least and greatest."""
@@ -192,8 +169,5 @@ class LeaveOut(Design):
         return Examples(draw.training.table, rng.choice(np.flatnonzero(draw.mask == 0), self.n))
 
     def record(self, found: Sequence[Arrays], last: Sequence[Arrays], **shared: Any) -> LeaveOutRuns:
-        return LeaveOutRuns(
-            masks=np.array([arrays["mask"] for arrays in last], dtype=np.uint8),
-            losses=np.array([arrays["losses"] for arrays in found], dtype=float),
-            **shared,
-        )
+        masks = np.array([arrays["mask"] for arrays in last], dtype=np.uint8)
+        return LeaveOutRuns(masks=masks, losses=np.array([arrays["losses"] for arrays in found], dtype=float), **shared)

@@ -11,23 +11,11 @@ from numpy.typing import NDArray
 
 from mitrain.arguments import whole
 from mitrain.data.sources import Examples, Sampler, Source
-from mitrain.designs.design import (
-    DATA,
-    MASK,
-    TEST,
-    Arrays,
-    Design,
-    Draw,
-    Limits,
-    Outcome,
-    Record,
-    Run,
-    leading,
-    stacked,
-)
+from mitrain.designs.design import DATA, MASK, TEST, Arrays, Design, Draw, Outcome, Record, Run, leading, stacked
 from mitrain.errors import InputError
 from mitrain.estimate import Floats, Risks
 from mitrain.estimators.evaluated import FEWEST_RUNS
+from mitrain.estimators.intervals import Limits, mean_of
 from mitrain.notices import Notice
 from mitrain.randomness import own_globals
 from mitrain.rows import Positions
@@ -89,9 +77,6 @@ class ResampleRuns(Record):
     crossed_smoothed: Floats | None = None
     unsmoothed: Notice | None = None
 
-    def __repr__(self) -> str:
-        return f"ResampleRuns({self.count} runs)"
-
     @property
     def count(self) -> int:
         return len(self.train)
@@ -104,8 +89,6 @@ class ResampleRuns(Record):
         return {"n_resamples": self.count}
 
     def risks(self, *, limits: Limits | None, deterministic: bool, confidence: float) -> Risks:
-        from mitrain.estimators.intervals import mean_of
-
         train, test = (mean_of(x, confidence=confidence, limits=limits) for x in (self.train, self.test))
         widths = limits and (limits[0] - limits[1], limits[1] - limits[0])
         gap = mean_of(self.test - self.train, confidence=confidence, limits=widths)

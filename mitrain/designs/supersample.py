@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,23 +11,12 @@ from numpy.typing import NDArray
 
 from mitrain.arguments import whole
 from mitrain.data.sources import Examples, Source, Table
-from mitrain.designs.design import (
-    DATA,
-    FEWEST_REPLICATES,
-    MASK,
-    Arrays,
-    Design,
-    Draw,
-    Limits,
-    Mask,
-    Memberships,
-    Record,
-    Run,
-    leading,
-    stacked,
-)
+from mitrain.designs.design import DATA, MASK, Arrays, Design, Draw, Mask, Memberships, Record, Run, leading, stacked
 from mitrain.errors import InputError
-from mitrain.estimate import Estimate, Floats, Risks
+from mitrain.estimate import Floats, Risks
+from mitrain.estimators.intervals import FEWEST_REPLICATES, Limits, student_quantile
+from mitrain.estimators.supersample.pooled import pooled_risks
+from mitrain.estimators.supersample.terms import LEAST_FREEDOM
 from mitrain.notices import Notice
 from mitrain.rows import Positions, as_numbers
 
@@ -63,9 +52,6 @@ class SupersampleRuns(Record):
     examples: Floats | None = None
     exhaustive: bool = False
 
-    def __repr__(self) -> str:
-        return "SupersampleRuns({} supersamples × {} masks × {} pairs)".format(*self.masks.shape)
-
     @property
     def count(self) -> int:
         return math.prod(self.masks.shape[:2])
@@ -78,8 +64,6 @@ class SupersampleRuns(Record):
         return {"n_supersamples": len(self.masks), "n_masks": self.masks.shape[1], "all_masks": self.exhaustive}
 
     def risks(self, *, limits: Limits | None, deterministic: bool, confidence: float) -> Risks:
-        from mitrain.estimators.supersample.pooled import pooled_risks
-
         return pooled_risks(self.masks, self.losses, limits=limits, deterministic=deterministic, confidence=confidence)
 
     def memberships(self) -> Memberships:
@@ -96,16 +80,13 @@ class SupersampleRuns(Record):
             enumerated=self.exhaustive,
         )
 
-    def information_replicates(self, information: Mapping[str, Estimate], limits: Limits | None) -> Floats | None:
-        found = information.get("e_cmi_rounded") or information.get("e_cmi")
-        if found is None or found.per_example is None or found.per_example.ndim != 2:
+    def information_replicates(self, terms: Floats | None, limits: Limits | None) -> Floats | None:
+        if terms is None or terms.ndim != 2:
             return None
-        return np.asarray(found.per_example.mean(axis=1) if len(found.per_example) > 1 else found.per_example[0])
+        return np.asarray(terms.mean(axis=1) if len(terms) > 1 else terms[0])
 
     def runs_to_halve(self, confidence: float) -> int:
         """More masks on a lone supersample, else more supersamples of as many masks."""
-        from mitrain.estimators.intervals import student_quantile
-        from mitrain.estimators.supersample.terms import LEAST_FREEDOM
 
         def margin(count: int) -> float:
             return float(student_quantile(max(count - 1, LEAST_FREEDOM), confidence)) / math.sqrt(count)

@@ -6,11 +6,11 @@ stands in for all functions: waves in each column, the vector's length, and prod
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,9 +119,8 @@ def predicts(own: Features, targets: Rows, false_alarm: float, least: float = LE
         return True
     # Neighbours need no dictionary. Two draws can be each other's nearest, which at most doubles the variance.
     nearest = _nearest(own.rich[: own.width])
-    return beyond_chance(
-        t(targets[:, : len(nearest)] * targets[:, nearest]) / math.sqrt(2), LEAST_CORRELATION * math.sqrt(len(nearest))
-    )
+    products = targets[:, : len(nearest)] * targets[:, nearest]
+    return beyond_chance(t(products) / math.sqrt(2), LEAST_CORRELATION * math.sqrt(len(nearest)))
 
 
 def _nearest(columns: Rows) -> Labels:
@@ -159,17 +158,12 @@ def allow_for_order(found: Estimate, again: Callable[[slice], Estimate], *matric
     step = _spacing(matrices) if found.kind not in ("exact", "infinite") else 1
     if step == 1:
         return found
-    allowance = ""
-    low, high = min(found.low, 0), math.inf
-    try:
-        thinned = again(slice(None, None, step)) if len(matrices[0]) >= LEAST_ROWS * step else None
-    except InputError:
-        thinned = None
-    if thinned and thinned.kind != "exact":
-        low, high = min(found.low, thinned.low), max(found.high, thinned.high)
-        allowance = Notice("thinned_estimate", step=step, value=thinned.value)
-    warning = Notice("serial_draws", allowance=allowance and f"{allowance} ")
-    return dataclasses.replace(found, low=low, high=high, warnings=(*found.warnings, warning))
+    low, high, allowance = min(found.low, 0), math.inf, ""
+    with suppress(InputError):
+        if len(matrices[0]) >= LEAST_ROWS * step and (thinned := again(slice(None, None, step))).kind != "exact":
+            low, high = min(found.low, thinned.low), max(found.high, thinned.high)
+            allowance = Notice("thinned_estimate", step=step, value=thinned.value) + " "
+    return replace(found, low=low, high=high, warnings=(*found.warnings, Notice("serial_draws", allowance=allowance)))
 
 
 def _spacing(matrices: Sequence[Floats]) -> int:

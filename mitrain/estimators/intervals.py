@@ -11,13 +11,17 @@ from scipy.special import betaincinv, chndtr, chndtrinc, ndtri, rel_entr, stdtri
 from mitrain.estimate import Estimate, Floats, Kind
 from mitrain.notices import Notice
 
+Limits = tuple[float, float]
+# Fewer independent replicates than this say little of their own spread.
+FEWEST_REPLICATES = 4
+
 
 def unseen_share(draws: float, confidence: float) -> float:
     """The greatest chance of an event that none of these independent draws showed, at this confidence."""
     return float(1 - (1 - confidence) ** (1 / draws))
 
 
-def mean_of(replicates: ArrayLike, *, confidence: float, limits: tuple[float, float] | None = None) -> Estimate:
+def mean_of(replicates: ArrayLike, *, confidence: float, limits: Limits | None = None) -> Estimate:
     """The mean with Student's interval, its end on the side of a long tail moved out to allow for skew.
 
     The shift is the first Cornish–Fisher term of the t statistic (Johnson 1978). Losses are skewed to the right, where
@@ -111,7 +115,7 @@ def binary_kl(q: Floats, p: Floats) -> Floats:
     return np.asarray(rel_entr(q, p) + rel_entr(1 - q, 1 - p))
 
 
-def allowing_for(missed: float, found: Estimate, ends: tuple[float, float]) -> Estimate:
+def allowing_for(missed: float, found: Estimate, ends: Limits) -> Estimate:
     """Return `found` with its interval widened in case an unobserved share `missed` of draws lies at either end."""
     low, high = (found.value + missed * (end - found.value) for end in ends)
     return replace(found, low=min(found.low, low), high=max(found.high, high)).within(*ends)

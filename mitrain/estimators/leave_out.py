@@ -5,12 +5,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mitrain.estimate import Estimate, Floats, Risks
-from mitrain.estimators.intervals import allowing_for, binary_kl, mean_of, missed_share
+from mitrain.estimators.intervals import Limits, allowing_for, binary_kl, mean_of, missed_share
 
 Member = NDArray[np.bool_]
 
@@ -30,9 +31,7 @@ def safe_share(rounds: int) -> float:
     return 0.83 if rounds >= 10 else 0.7
 
 
-def held_out_risks(
-    member: Member, losses: Floats, rounds: int, *, limits: tuple[float, float] | None, confidence: float
-) -> Risks:
+def held_out_risks(member: Member, losses: Floats, rounds: int, *, limits: Limits | None, confidence: float) -> Risks:
     """Return the training risk, held-out risk and gap, with each example's mean training loss as a control variate.
 
     With `rounds` = 0 the runs count as independent, which is conservative: runs of a round hold out different examples.
@@ -45,9 +44,7 @@ def held_out_risks(
         return Risks(*found)
     # Runs that all agree may still have missed a rare loss.
     missed, width = missed_share(int(np.count_nonzero(~member)), confidence), limits[1] - limits[0]
-    return Risks(
-        *(allowing_for(missed, one, ends) for one, ends in zip(found, (limits, limits, (-width, width)), strict=True))
-    )
+    return Risks(*map(partial(allowing_for, missed), found, (limits, limits, (-width, width))))
 
 
 @dataclass(frozen=True)
@@ -86,9 +83,8 @@ def information_terms(
         by_run = np.array([_mean(direct[~kept]) for kept in member[: max(2, round(1 / (1 - share)))]])
         return ExampleInformation(direct, by_run - by_run.mean() + _mean(direct))
     values, replicates = np.zeros(len(direct)), []
-    for part in np.array_split(np.arange(len(member)), rounds):
-        runs = slice(part[0], part[-1] + 1)
-        without = information(total - _tally(member[runs], losses[runs]))
+    for part in zip(np.array_split(member, rounds), np.array_split(losses, rounds), strict=True):
+        without = information(total - _tally(*part))
         pseudo = direct + safe_share(rounds) * (rounds - 1) * (direct - np.where(np.isnan(without), direct, without))
         values += pseudo / rounds
         replicates.append(_mean(pseudo))
@@ -99,8 +95,7 @@ def mean_information(terms: ExampleInformation, *, share: float, held_out: int, 
     """Return the mean information, as `upper` since the remaining bias is upward. `held_out` counts held-out losses."""
     found, most = mean_of(terms.replicates, confidence=confidence), most_information(share)
     high = max(found.high, found.value, 0.0) + most * missed_share(held_out, confidence)
-    per_example = np.nan_to_num(terms.values)
-    return Estimate(min(found.value, most), 0, min(high, most), "upper", per_example=per_example)
+    return Estimate(min(found.value, most), 0, min(high, most), "upper", per_example=np.nan_to_num(terms.values))
 
 
 def most_information(share: float) -> float:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
 
 from mitrain.estimate import Estimate, Floats
-from mitrain.estimators.intervals import missed_share, student_quantile
+from mitrain.estimators.intervals import Limits, missed_share, student_quantile
 
 Part = Literal["train", "test", "gap"]
 
@@ -69,7 +69,7 @@ class HeldOut:
         return changes and changes / max(float(self.loss.var()), changes)
 
     def interval(
-        self, part: Part, value: float, limits: tuple[float, float] | None, confidence: float, *, chosen: bool = True
+        self, part: Part, value: float, limits: Limits | None, confidence: float, *, chosen: bool = True
     ) -> Estimate:
         """Return `value` with an interval for the population's expected loss or gap, for a loss within `limits`.
 

@@ -203,6 +203,15 @@ def test_the_resample_designs_intervals_reach_the_gap_that_drawn_rows_mask():
     assert min(risks.gap.high, risks.test.high) >= 0.5
 
 
+def test_a_lucky_table_does_not_hide_what_a_vote_reveals():
+    """Of 200 fair coins 113 show 1, which is within chance. One of 100 fair coins tells a vote about 1/(100π) nats."""
+    coins = np.random.default_rng(0).permutation(200) < 113
+    loss = mitrain.Loss(lambda w, rows: rows != w, range=(0, 1))
+    options = {"n": 100, "n_supersamples": 0, "n_resamples": 200, "smoothing": False, "n_jobs": 1}
+    report = mitrain.audit(lambda rows, rng: int(rows.sum() > 50), 1 * coins, loss=loss, **options)
+    assert report.information["individual"].value < 1 / (100 * np.pi) < report.information["individual"].high
+
+
 def test_noise_that_is_new_in_every_run_is_not_counted_as_the_tables():
     rng, widths = np.random.default_rng(0), []
     for _ in range(30):
