@@ -98,8 +98,9 @@ class HeldOut:
             # A row's variance between runs averages out, unless it comes from that luck.
             margin = max(by_row * math.sqrt(pairs), by_run, quantile * math.sqrt(min(luck, pairs * pooled / rows)))
         else:
-            # What two models share cancels in their difference, so all that is left may come from pairs.
-            pairs = 2 if self.difference else 1 + math.sqrt(self.instability)
+            # What two models share cancels in their difference, which leaves the pairs a larger part. Runs differ in
+            # a share of their rows, so they show at least that share of it.
+            pairs = 1 + math.sqrt(min(self.instability / (1 - self.share if self.difference else 1), 1))
             variance = pairs * pooled / rows + min(luck, self.coherence * pooled / rows)
             margin = max(quantile * math.sqrt(variance), math.hypot(by_row, by_run))
         # The first Cornish–Fisher term, as in `mean_of`, for as many independent values as would give this margin.

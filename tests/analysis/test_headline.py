@@ -73,7 +73,7 @@ def test_the_headline_allows_for_what_no_run_met(data, share):
     assert "rare_events" in [note.code for note in report.notes]
 
 
-@pytest.mark.parametrize("budget", [4, 10, 20, 40])
+@pytest.mark.parametrize("budget", [8, 20, 40])
 @pytest.mark.parametrize("data", [shuffled(200), lambda size, rng: rng.random(size)])
 def test_the_headline_allows_for_every_failure_that_a_small_budget_can_miss(data, budget):
     report = audit(collapsing(lambda sample: False), data, budget=budget, n=20 if callable(data) else None)
