@@ -97,7 +97,7 @@ class HeldOut:
             pairs = max(2 * math.sqrt(self.instability), 1)
             # A row's variance between runs averages out, unless it comes from that luck. Two learners' gaps may
             # cancel where their luck does not.
-            lucky = max(pairs, 1.5) * pooled / rows if self.difference else min(luck, max(pairs, 1.25) * pooled / rows)
+            lucky = max(pairs, 1.5) * pooled / rows if self.difference else min(luck, max(pairs, 1.15) * pooled / rows)
             margin = max(by_row * math.sqrt(pairs), by_run, quantile * math.sqrt(lucky))
         else:
             # What two models share cancels in their difference, which leaves the pairs a larger part. Runs differ in
