@@ -67,9 +67,9 @@ def compare(learners: Mapping[str, Any] | Sequence[Any], data: Any, **options: A
     choices, differences = {name: _choice_margin(report) for name, report in reports.items()}, []
     for first, second in itertools.combinations(reports, 2):
         found = _difference(first, second, reports)
-        gap, most = widened(found.gap, choices[first], choices[second]), reports[first].runs.setup.loss.range
-        most = math.inf if most is None else 2 * (most[1] - most[0])
-        differences.append(replace(found, gap=gap.within(-most, most)))
+        least, most = reports[first].runs.setup.loss.range or (0, math.inf)
+        gap = widened(found.gap, choices[first], choices[second]).within(2 * (least - most), 2 * (most - least))
+        differences.append(replace(found, gap=gap))
     return Comparison(reports=reports, differences=tuple(differences), conclusion=_conclusion(reports)[0])
 
 

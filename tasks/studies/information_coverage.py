@@ -92,7 +92,7 @@ def line_of(name, tables):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tables", type=int, default=100)
+    parser.add_argument("--tables", type=int, default=40)
     tables = parser.parse_args().tables
     print_table(("Family", *COLUMNS.values()), (line_of(name, tables) for name in FAMILIES))
 
