@@ -31,6 +31,7 @@ class Case:
         clean: Every result must be an `estimate` without a warning.
         quick: Cheap enough for the test suite.
         effort: Multiplies the repeats. Errors that are chi-square need more to pin down their RMS.
+        nats: Whether the truth is information. Any other number has no scale but its interval's width.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Case:
     clean: bool = False
     quick: bool = False
     effort: int = 1
+    nats: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,7 @@ class Grade:
         above: The share of results that could feed a bound although the truth is above `high`.
         width: Mean width over RMS error, among results of kind `estimate`.
         unflagged: Results of kind `estimate`, without a warning, that miss by more than max(0.05, 20%) outside
-            their interval.
+            their interval. For a number that is not information: by more than the interval's width.
         seconds: Median CPU time of a call.
     """
 
@@ -97,11 +99,11 @@ def run(case: Case, *, repeats: int = 200, seed: int = 0) -> tuple[Grade, dict[s
             if not isinstance(result, Estimate):
                 result = Estimate(float(result), -math.inf, math.inf, "estimate", method=BARE)
             record.append((result, truth, seconds))
-    own, *others = map(grade, trials)
+    own, *others = (grade(record, nats=case.nats) for record in trials)
     return own, dict(zip(case.peers, others, strict=True))
 
 
-def grade(trials: list[tuple[Estimate, float, float]]) -> Grade:
+def grade(trials: list[tuple[Estimate, float, float]], *, nats: bool = True) -> Grade:
     """Summarize (result, truth, seconds) triples."""
     results = [result for result, _, _ in trials]
     truth = np.array([truth for _, truth, _ in trials])
@@ -114,6 +116,7 @@ def grade(trials: list[tuple[Estimate, float, float]]) -> Grade:
     too_low = (kind != "lower") & ~(truth <= high + rounding)
     error = value - truth
     outside = np.maximum(low - truth, truth - high)
+    gross = np.maximum(0.05, 0.2 * truth) if nats else high - low
     # A ratio from a handful of results would grade the noise in their RMS error.
     enough = plain.sum() >= min(30, len(trials)) and error[plain].any()
     return Grade(
@@ -124,7 +127,7 @@ def grade(trials: list[tuple[Estimate, float, float]]) -> Grade:
         covered=float(np.mean(~too_high & ~too_low)),
         above=float(too_low.mean()),
         width=float(np.mean((high - low)[plain]) / math.sqrt(np.mean(error[plain] ** 2))) if enough else math.nan,
-        unflagged=int(np.sum(plain & ~warned & (outside > np.maximum(0.05, 0.2 * truth)))),
+        unflagged=int(np.sum(plain & ~warned & (outside > gross))),
         warned=int(warned.sum()),
         kinds=Counter(kind.tolist()),
         seconds=float(np.median([seconds for _, _, seconds in trials])),

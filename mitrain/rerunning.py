@@ -3,9 +3,11 @@
 import os
 import reprlib
 import sys
+from bisect import bisect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -131,9 +133,11 @@ def _complete(
             session.confirm(replace(job, layout=store.layout), store.layout.in_training_order())
         outcomes, pending = session.outcomes, session.pending(order)
         before, after = stages.first_runs(job, session, pending)
-        piloted = outcomes.keys() & set(pending)
-        if budget is not None and job.trainings > len(piloted):
-            layout = _shrunk(laid_out, budget, job.trainings - len(piloted), piloted).continuing(layout)
+        if budget is not None:
+            begun, layout = layout, _within_budget(job, session, set(pending), budget, laid_out)
+            if store and store.layout == begun != layout:
+                store.layout = layout
+                store.save_manifest()
         layout = layout.settled(outcomes)
         order = layout.in_training_order()
         spare = check_memory(layout, outcomes)
@@ -141,9 +145,8 @@ def _complete(
         if store:
             store.expect(layout)
             found = store.kept_warnings(found)
-        job.preloads_torch = budget is not None and "torch" in sys.modules
         session.finish(order, spare)
-        if (extended := layout.extended(outcomes)) != layout:
+        if budget is None and (extended := layout.extended(outcomes)) != layout:
             layout, order = extended, extended.in_training_order()
             if store:
                 store.expect(layout)
@@ -164,16 +167,41 @@ def _share_done(layout: Layout, done: int) -> float:
     return work / sum(design.n * design.count for design in layout)
 
 
-def _shrunk(laid_out: Callable[..., Layout], budget: int, checks: int, done: set[Run]) -> Layout:
-    """Return a layout that fits the budget after `checks` trainings were spent on checking the learner."""
-    for less in range(checks, budget + 1):
-        try:
-            layout = laid_out(budget=budget - less)
-        except InputError:
-            break
-        if checks + len(done.union(layout.in_training_order())) <= budget:
-            return layout
-    raise InputError(Notice("budget_spent_on_checks", checks=checks, budget=budget, needed=budget + checks))
+def _within_budget(
+    job: TrainingJob, session: Session, pending: set[Run], budget: int, laid_out: Callable[..., Layout]
+) -> Layout:
+    """Return a layout that leaves room for the checks of the learner, and if it can, for runs that share seeds."""
+    outcomes, layout, job.preloads_torch = session.outcomes, job.layout, "torch" in sys.modules
+    checks, firsts = job.trainings - len(outcomes.keys() & pending), [design.first_runs(1)[0] for design in layout]
+    session.finish(firsts)
+    # A loop or a sampler is trained again to check it. No run is checked more than the first of its design.
+    each = {run.design: 1 + int(outcomes[run][-1].get("records.further_trainings", 0)) for run in firsts}
+
+    def cost(layout: Layout) -> int:
+        """What the layout takes from nothing, or what this call would then have spent, if that is more."""
+        runs = set(layout.in_training_order())
+        now = (runs - outcomes.keys()) | (outcomes.keys() & pending)
+        total, rest = (sum(each.get(run.design, 1) for run in some) for some in (runs, now))
+        return max(total, checks + rest)
+
+    def largest(changed: Callable[[Layout], Layout]) -> Layout | None:
+        @cache
+        def at(size: int) -> Layout | None:
+            with suppress(InputError):
+                return changed(laid_out(budget=size).continuing(layout))
+            return None
+
+        fitting = bisect(range(budget + 1), budget, key=lambda size: cost(found) if (found := at(size)) else 0)
+        return at(fitting - 1)
+
+    if (plain := layout if cost(layout) <= budget else largest(lambda same: same)) is None:
+        raise InputError(Notice("budget_spent_on_checks", budget=budget, needed=cost(layout)))
+    deciding = [run for design in plain for run in design.deciding_runs(plain.repeats())]
+    session.finish(deciding, check_memory(plain, outcomes))
+    if not deciding or plain.extended(outcomes) == plain:
+        return plain
+    paired = largest(lambda smaller: smaller.extended(outcomes))
+    return paired if paired and paired.probes() else plain
 
 
 def stated_by(fit: Any, lead: int, sizes: Iterable[int]) -> dict[str, Any]:

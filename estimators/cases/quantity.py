@@ -85,6 +85,7 @@ def cases() -> list[Case]:
             name=f"{name}, {design}, {f'table of {ROWS}' if table else 'fresh draws'}",
             draw=partial(_draw, design, table, truth(SIZES[design])),
             estimator=partial(_estimate, mitrain.Quantity("own", measure, design)),
+            nats=False,
             quick=name == "share of losses above 4" and table,
         )
         for name, (measure, designs, truth) in MEASURES.items()

@@ -209,7 +209,7 @@ def sweep(learner: Any, data: Any, *, over: str, values: Iterable[Any], **option
     variants = [_with_setting(learner, over, value) for value in listed]
     if isinstance(learner, Descent) and over == "output_noise" and not learner.checkpoints:
         reports = _from_one_training(NoiseLevels(learner, tuple(listed)), variants, data, options)
-    elif isinstance(learner, OutputNoise) and over == "noise_std":
+    elif isinstance(learner, OutputNoise) and over == "noise_std" and not getattr(learner.learner, "checkpoints", ()):
         reports = _from_one_training(_Perturbations(variants), variants, data, options)
     else:
         names = [value if isinstance(value, int | float) else f"#{place}" for place, value in enumerate(listed)]

@@ -226,6 +226,10 @@ class Design(ABC):
         """The design with any size that was left open chosen from its first run."""
         return self
 
+    def deciding_runs(self, repeats: Sequence[Run]) -> list[Run]:
+        """Return the runs that `extended` looks at, which may include some of the layout's `repeats`."""
+        return []
+
     def extended(self, outcomes: Mapping[Run, Outcome]) -> Self:
         """The design with any further `probes` that its finished runs and their repeats call for."""
         return self

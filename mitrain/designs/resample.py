@@ -32,6 +32,7 @@ SMOOTHED_RUNS = 200
 _HALVES, _CELLS, _FEWEST_TO_CROSS = 4, 16, 100
 _NOISE = 4
 _FEWEST_PAIRS = 20
+_UNCONDITIONED = {"leak", "records.path", "records.posterior_mean"}
 _HIDDEN = Notice("predicts_from_more")
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -115,7 +116,7 @@ class Resample(Design):
 
     n_resamples: int | None = None
     conditioned: bool = False
-    crosses: bool = field(default=True, compare=False)
+    crosses: bool = True
     sparing: bool = field(default=False, compare=False)
 
     def fitted(self, available: int | None, unit: str) -> Self:
@@ -134,14 +135,17 @@ class Resample(Design):
         crosses = self.crosses and "weights" in first[-1] and "leak" not in first[-1]
         return replace(self, n_resamples=count, crosses=crosses)
 
+    def deciding_runs(self, repeats: Sequence[Run]) -> list[Run]:
+        own = [run for run in repeats if run.design == self.name]
+        return [*own, *self.first_runs(_FEWEST_PAIRS)] if own and self.count >= _FEWEST_PAIRS else []
+
     def extended(self, outcomes: Mapping[Run, Outcome]) -> Self:
         """Add runs that share seeds, if the seed explains over half of the variance of an output that gets noise."""
-        repeats = [run for run in outcomes if run.design == self.name and run.repeat]
-        if not (self.crosses and repeats and self.count >= _FEWEST_PAIRS):
+        if not (deciding := self.deciding_runs([run for run in outcomes if run.repeat])):
             return self
-        found = [outcomes[run][-1] for run in (*repeats, *self.first_runs(_FEWEST_PAIRS))]
+        found, repeats = [outcomes[run][-1] for run in deciding], deciding[:-_FEWEST_PAIRS]
         w, kept = _noiseless(found), found[-1].keys()
-        if w is None or not kept & {"smoothing", "before_noise"} or kept & {"records.path", "records.posterior_mean"}:
+        if w is None or not kept & {"smoothing", "before_noise"} or kept & _UNCONDITIONED:
             return self
         again, own = np.split(w, [len(repeats)])
         if np.square(again - own[[run.sample for run in repeats]]).mean() <= own.var(axis=0, ddof=1).mean():

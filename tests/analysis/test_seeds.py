@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy
 
 import mitrain
 from mitrain import Loss
@@ -83,3 +84,37 @@ def test_seeds_that_vary_along_their_own_axes_keep_the_gaussian_form_under_noise
     truth = -math.log1p(-0.04 / (0.04 + 0.05**2) / 25) / 2
     assert truth <= found["individual_gaussian"].value <= found["global"].value / 25
     assert audited(0.005).unmeasured["individual_gaussian"].code == "gaussian_form_not_normal"
+
+
+@pytest.mark.parametrize(
+    ("options", "pairs"),
+    [
+        ({"budget": 202}, 100),
+        ({"budget": 41}, 0),
+        ({"budget": 212, "n_supersamples": None}, 30),
+        ({"budget": 100, "n_supersamples": None, "n_resamples": 30}, 30),
+    ],
+)
+def test_a_budget_makes_room_for_runs_that_share_seeds(options, pairs, tmp_path):
+    calls = []
+
+    def fit(sample, rng):
+        calls.append(None)
+        return shifted_mean(sample, rng)
+
+    report = mitrain.audit(fit, normal(12), **PLAIN | options, store=tmp_path)
+    assert len(calls) <= options["budget"] and len(report.runs.resample.same_seed) == pairs
+    for again in (mitrain.load(tmp_path), mitrain.audit(fit, normal(12), **PLAIN | options, store=tmp_path)):
+        assert (again.information, again.warnings) == (report.information, report.warnings)
+
+
+def test_a_budget_counts_the_trainings_that_check_a_sampler():
+    calls = []
+
+    def fit(sample, rng):
+        calls.append(None)
+        law = scipy.stats.norm(sample.mean(axis=0), 0.2)
+        return mitrain.Trained(law.rvs(1, random_state=rng), posterior=law)
+
+    runs = mitrain.rerun(fit, normal(1), budget=120, **PLAIN)
+    assert 115 <= len(calls) <= 120 and runs.resample.count == 22
