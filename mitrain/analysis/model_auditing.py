@@ -284,7 +284,7 @@ def _certificate(losses: Floats, setup: Setup, delta: float, single_rows: bool) 
     share = bounds.hold_out(float(scaled.mean()), n=len(scaled), delta=delta)
     if setup.loss.name == "zero_one" and single_rows and np.isin(scaled, (0, 1)).all():
         share = float(binomial_limits(scaled.sum(), len(scaled) - scaled.sum(), delta)[1])
-        bound = replace(bound, formula="L ≤ the error rate at which so few errors have the chance δ")
+        bound = replace(bound, title="Hold-out, exact", formula="L ≤ the rate at which so few errors have the chance δ")
     most = limits[0] + (limits[1] - limits[0]) * share
     return replace(bound, value=most, low=most, high=most).rated(limits[1])
 

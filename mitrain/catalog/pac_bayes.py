@@ -139,7 +139,7 @@ SECTIONS = {
 }
 
 _IID = "The rows are independent draws from the population on which the model is used."
-_FIXED = "chosen without these rows, or from a list that was fixed in advance and whose length was passed as tried."
+_FIXED = "chosen without these rows, or from a list that was fixed in advance and whose length is given by tried=."
 _ONE_DRAW = f"The features, the prior, the settings and the seed were {_FIXED}"
 _certified = partial(Entry, assumes=(_IID,))
 # The theorem of each kind of certificate. Its `function` is the one that computes the certificate.

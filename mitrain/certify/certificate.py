@@ -61,7 +61,7 @@ class BaseCertificate(Result):
         conclusion = f"With probability at least {1 - Decimal(str(self.delta)):%}, {subject} is at most {bound:g}."
         if self.vacuous:
             conclusion += f" This is vacuous: a constant predictor, or the loss's range, gives {self._trivial:.4g}."
-        marks = [*marks, Mark("Risk bound", bound), Mark("Loss without a model", self._trivial, baseline=True)]
+        marks = [*marks, Mark("Certified limit", bound), Mark("Best constant guess", self._trivial, baseline=True)]
         return Document(
             title=f"{entry.title} certificate",
             conclusion=conclusion,

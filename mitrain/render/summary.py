@@ -24,7 +24,8 @@ _FAMILIES = (
     ("cmi", "e_cmi_rounded", "e_cmi", "f_cmi", "leave_out_cmi_rounded", "leave_out_cmi"),
 )
 _SYMBOLS = {"global_smoothed": "I(W;S), smoothed", "individual_smoothed": "I(W;Zi), smoothed"}
-_SYMBOLS |= {"individual_gaussian": "I(W;Zi)"}
+_SYMBOLS |= {"individual_gaussian": "I(W;Zi)", "individual_evaluated": "I(W;Zi), from losses"}
+_SYMBOLS |= {"e_cmi_rounded": "e-CMI, losses rounded", "leave_out_cmi_rounded": "Leave-out CMI, losses rounded"}
 BUILT_IN = {entry.key for entry in ENTRIES}
 PLAIN, PERCENT, POINTS = Notation(), Notation(100, "%"), Notation(100, " points")
 
@@ -94,7 +95,7 @@ def loss_lines(report: ReportData) -> list[tuple[str, str]]:
     """Return the lines of the test loss, the training loss and the gap."""
     (losses, gaps), risks, setup, name = notations(report), report.risks, report.runs.setup, loss_name(report)
     where = "the table, trained rows included" if _reuses_rows(report) else "new data"
-    constant = "" if setup.baseline is None else f"; always guessing gives {losses.number(setup.baseline)}"
+    constant = "" if setup.baseline is None else f"; best constant guess: {losses.number(setup.baseline)}"
     return [
         (f"{name} on {where}", losses.bracketed(risks.test) + constant),
         ("In training", f"{losses.value(risks.train)}, at n={setup.n:,}" + (" groups" if setup.grouped else "")),
@@ -108,10 +109,10 @@ def leakage_line(report: ReportData) -> str:
     tpr, auc = (as_interval(attack.metrics[name]) for name in ("tpr_at_1_percent", "auc"))
     rating, label = leakage(report), attack.json["exposed_class"]
     remark = Notice("class_exposed", label=label) if label else Notice("no_proof") if rating == "low" else ""
-    weak = " without reference models" if any(note.code == "no_references" for note in report.notes) else ""
+    attacker = "weak attack" if any(note.code == "no_references" for note in report.notes) else "attack"
     unit = "groups" if report.runs.setup.grouped else "rows"
     figures = {"tpr": PERCENT.bracketed(tpr), "auc": PLAIN.value(auc)}
-    return Notice("attack_finds", rating=rating, unit=unit, weak=weak, remark=remark, **figures)
+    return Notice("attack_finds", rating=rating, unit=unit, attack=attacker, remark=remark, **figures)
 
 
 def labelled_lines(report: ReportData, others: Iterable[Any]) -> list[tuple[str, str]]:
@@ -143,7 +144,7 @@ def nats(found: Estimate, *, interval: bool = False) -> str:
 
 def quoted(bound: Bound | None, notation: Notation) -> str:
     if bound is None or bound.status == "unavailable":
-        return "none"
+        return "no bound"
     return notation.limit(bound.high) if bound.status == "ok" else "vacuous"
 
 
@@ -164,7 +165,7 @@ def information_table(report: ReportData) -> Table:
         n, gap = f"{report.runs.n_of(design):,}", bare.value(report.designs[design].gap)
         limit = "withheld" if bound and report.contradicted else quoted(bound, bare) + _remarks(report, key)
         rows.append([label or report.bounds[key].title, amount, n, gap, limit])
-    columns = ["", "Nats", "n", "Gap", "Gap bound" + in_unit(gaps)]
+    columns = ["", "Nats", "n", "Gap", "Mean-gap bound" + in_unit(gaps)]
     return Table("Information", columns, rows or [["Not measured", "", "", "", ""]], notes)
 
 
@@ -179,7 +180,7 @@ def _remarks(report: ReportData, key: str) -> str:
     remarks = {
         "recommended": key == report.headline,
         "tighter": contrast.get("global") and key == contrast.get(contrast["tighter"]),
-        "with safety margin": bound.raised,
+        "includes margin": bound.raised,
         "assumes Gaussian weights": is_modelled(bound.uses),
         "restates gap": is_pooled(bound.uses),
     }
