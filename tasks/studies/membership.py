@@ -95,7 +95,6 @@ def attack(store: str | None) -> None:
         report = mitrain.audit(
             learner, data, n_supersamples=5, n_resamples=0, n_jobs=1, store=store and Path(store) / name
         )
-        print(name, {key: str(found) for key, found in report.sections["membership"].metrics.items()}, flush=True)
         seen = report.runs.memberships()
         always = np.bincount(seen.rows.ravel()) == len(seen.rows)
         places = [np.argsort(pool)[always[np.sort(pool)]] for pool in seen.rows]
@@ -112,7 +111,7 @@ def attack(store: str | None) -> None:
                 ).on_every_run()
                 results.append([strength(bits, x) for x in (ours, *published(bits, values, is_classifier(learner)))])
             rows.append([name, count, *(f"{auc:.4f}, {tpr:.1%}" for auc, tpr in np.mean(results, axis=0))])
-        print_table(["Learner", "Runs", "mitrain", "LiRA", "LiRA, one variance", "RMIA"], rows[-3:])
+    print_table(["Learner", "Runs", "mitrain", "LiRA", "LiRA, one variance", "RMIA"], rows)
 
 
 def attacked(learner, data, **options) -> dict:
@@ -141,8 +140,10 @@ def honesty(seeds: int = 100) -> None:
             found = [attacked(learner, np.arange(size), seed=seed, **options) for seed in range(seeds)]
             limits = np.array([one["epsilon_lower"] for one in found])
             chance = np.mean([one["auc"]["low"] <= 0.5 <= one["auc"]["high"] for one in found])
-            rows.append([name, str(design), epsilon, chance, np.median(limits), np.mean(limits > epsilon)])
-    print_table(["Learner", "Design", "ε", "Holds 0.5", "Median limit", "Limit above ε"], rows)
+            rows.append(
+                [name, design["n"], design["budget"], epsilon, chance, np.median(limits), np.mean(limits > epsilon)]
+            )
+    print_table(["Learner", "n", "Runs", "ε", "Holds 0.5", "Median limit", "Limit above ε"], rows)
 
 
 def labels() -> None:
@@ -229,6 +230,7 @@ def cost() -> None:
     """CPU time. Scoring is timed on one model, with and without scores, and counted once for each run."""
     wide = datasets.make_classification(30_000, 20, random_state=0)
     forest = ensemble.RandomForestClassifier
+    rows = []
     for learner, data, options in ((forest(20), digits(), {"n": 0.5}), (forest(3), wide, {"n": 0.9, "budget": 10})):
         mitrain.audit(learner, tuple(part[:100] for part in data), budget=10, n_jobs=1)
         start = time.process_time()
@@ -239,10 +241,12 @@ def cost() -> None:
         scorer = Scorer(Loss("zero_one"), Table(data), whole_population=True)
         bare, scored = (min(seconds(scorer, model, data, flag) for _ in range(10)) for flag in (False, True))
         recording = (scored - bare) * runs.memberships().member[..., 0].size
-        print(f"{learner} {options}: {whole:.2f} s, of which attacking {attacking:.3f} and recording {recording:.3f}")
+        name = f"{learner.n_estimators} trees on {len(data[1]):,} rows, n = {options['n']}"
+        rows.append([name, whole, attacking, recording])
+    print_table(["Audit", "CPU seconds", "Of those, attacking", "Recording scores"], rows)
     folds = KFold(10, shuffle=True, random_state=0).split(wide[0])
     loop = sum(seconds(lambda k=k: clone(learner).fit(wide[0][k], wide[1][k]).predict(wide[0])) for k, _ in folds)
-    print(f"The last one's bare fits and predictions: {loop:.2f} s")
+    print(f"\nThe last one's bare fits and predictions take {loop:.2f} s.")
 
     rng = np.random.default_rng(0)
     masks = rng.integers(2, size=(1, 150, 50_000), dtype=np.uint8)
@@ -252,9 +256,8 @@ def cost() -> None:
     information = {"e_cmi": mitrain.Estimate(0.5, 0.4, 0.6, "estimate")}
     tracemalloc.start()
     took = seconds(measure_membership, runs, Findings(confidence=0.95, information=information))
-    print(
-        f"150 runs × 100,000 rows: {took:.1f} s and {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB beyond the runs"
-    )
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    print(f"On 150 runs × 100,000 rows, the attack takes {took:.1f} s, and {peak:.0f} MB beyond the runs.")
 
 
 def main() -> None:
