@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -120,13 +120,17 @@ def audit_erm(
             session.finish(runs)
             return [session.outcomes[run] for run in runs]
 
-        named_rule = problem.tie_break is not None
-        if design.exhaustive and (problem.tie_break == "random" if named_rule else do(SEEDS)[0][0]["entropy"] > 0):
-            _refuse_enumeration(problem, n_masks)
-            design = _design(job, n_supersamples, _default_masks(problem))
+        def sampled(count: int | None, masks: int) -> Tallied:
+            """The design for an ERM that turns out to be randomized, and so cannot be enumerated."""
+            if n_masks == "all":
+                raise InputError(Notice("randomized_erm", learner=str(problem.learner)))
+            return _design(job, count, masks)
+
+        rule = problem.tie_break
+        if design.exhaustive and (rule == "random" if rule else do(SEEDS)[0][0]["entropy"] > 0):
+            design = sampled(n_supersamples, _default_masks(problem))
         if design.exhaustive and any("keys" in outcome[0] for outcome in do(*design.runs())):
-            _refuse_enumeration(problem, n_masks)
-            design = replace(design, exhaustive=False, n_masks=max(design.n_masks, 256))
+            design = sampled(design.n_supersamples, max(design.n_masks, 256))
         if opened:
             opened.expect(Layout((design,)))
         do(*design.runs())
@@ -215,9 +219,3 @@ def _design(job: ERMJob, n_supersamples: Any, n_masks: Any) -> Tallied:
 def _default_masks(problem: Problem) -> int:
     usual = 1000 if problem.learner.vectorized else 500 if problem.tie_break is None else 200
     return max(min(usual, MOST_MASK_BITS // problem.n), FEWEST_MASKS)
-
-
-def _refuse_enumeration(problem: Problem, n_masks: Any) -> None:
-    """Raise if the user asked for all masks. Called once the ERM is found to be randomized."""
-    if n_masks == "all":
-        raise InputError(Notice("randomized_erm", learner=str(problem.learner)))

@@ -19,6 +19,7 @@ from mitrain import InputError, RunError, Trained, audit_erm
 from mitrain.bounds import bernstein_expected
 from mitrain.learners.vc import FiniteClass, Halfspaces, Intervals, Rectangles, Stumps, Thresholds
 from mitrain.learners.vc.hypothesis_class import ERM
+from mitrain.render.audit_charts import BOUNDS
 
 LN2 = math.log(2)
 
@@ -311,10 +312,12 @@ def test_the_conclusion_says_what_the_verdict_rests_on(options, verdict, code):
 def test_the_printed_report_is_short_and_the_details_hold_every_bound(options):
     sizes = {"n_masks": 40} if options["n"] > 8 else {}
     report = audit_erm("thresholds", noise=0.1, n_supersamples=3, n_jobs=1, **sizes, **options)
-    text, details = str(replace(report, warnings=())), report._document().tables[1].rows
+    text, details = str(replace(report, warnings=())), " ".join(report.details().split())
     assert len(text.splitlines()) <= 25 and len(text.split()) <= 120
-    assert len(details) == len(report.bounds) + 2
-    assert all(note in " ".join(report.details().split()) for note in report.notes)
+    (table,) = (table for table in report._document().tables if table.topic == BOUNDS)
+    shown = " ".join([*(row[1] for row in table.rows), *table.notes])
+    assert all(bound.title in shown for bound in report.bounds.values())
+    assert all(note in details for note in report.notes)
 
 
 def first_point_leaks(sample, rng):

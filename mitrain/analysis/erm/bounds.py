@@ -71,6 +71,7 @@ def erm_report(runs: Runs, findings: Findings, theorems: Sequence[Theorem]) -> E
         runs=replace(runs, setup=setup, deterministic=facts.is_deterministic(record.tallies)),
         confidence=confidence,
         designs=findings.designs,
+        quantities={name: replace(quantity, design="supersample") for name, quantity in QUANTITIES.items()},
         information=findings.information,
         bounds={key: _unless_refuted(bound, findings, facts.delta) for key, bound in bounds.items()},
         sections={"erm": Section(json=None, metrics={name: x for name, x in metrics.items() if x is not None})},

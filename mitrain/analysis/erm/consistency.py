@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mitrain.analysis.erm.fitting import Learner, Pool
 from mitrain.analysis.erm.information import CONSISTENT_RULES
 from mitrain.analysis.erm.problem import Problem
 from mitrain.errors import RunError
+from mitrain.learners.vc.hypothesis_class import Flags
 from mitrain.rows import as_array, take
 
 # Sizes of the longer list, smallest first, so that the first violation is already easy to read.
@@ -83,33 +84,26 @@ def search(problem: Problem, rng: np.random.Generator) -> Consistency:
     return Consistency(tried, proven, None)
 
 
-def _violation(
-    learner: Learner, pool: Pool, original: NDArray[np.bool_], rng: np.random.Generator
-) -> Counterexample | None:
+def _violation(learner: Learner, pool: Pool, original: Flags, rng: np.random.Generator) -> Counterexample | None:
+    """Fit the `original` rows, and then the whole pool as that output labels it. None if the two outputs agree."""
     first = learner.fit(pool, [np.flatnonzero(original)[None]], rng, by_cell=False)
     relabelled = Pool(pool.inputs, first.predictions[0].astype(pool.y.dtype))
     second = learner.fit(relabelled, [np.arange(len(original))[None]], rng, by_cell=False)
     if first.keys[0] == second.keys[0]:
         return None
-    return Counterexample(
-        _examples(pool.take(np.flatnonzero(original))), first.first(), _examples(relabelled), second.first()
-    )
+    sample = _examples(pool.take(np.flatnonzero(original)))
+    return Counterexample(sample, first.first(), _examples(relabelled), second.first())
 
 
 def _shrunk(
-    found: Counterexample, learner: Learner, pool: Pool, original: NDArray[np.bool_], rng: np.random.Generator
+    found: Counterexample, learner: Learner, pool: Pool, original: Flags, rng: np.random.Generator
 ) -> Counterexample:
     """Drop each point without which the violation remains."""
     for point in reversed(range(len(original))):
         kept = np.delete(np.arange(len(original)), point)
-        if not original[kept].any():
-            continue
-        try:
-            smaller = _violation(learner, pool.take(kept), original[kept], rng)
-        except RunError:
-            continue
-        if smaller:
-            found, pool, original = smaller, pool.take(kept), original[kept]
+        with suppress(RunError):
+            if original[kept].any() and (smaller := _violation(learner, pool.take(kept), original[kept], rng)):
+                found, pool, original = smaller, pool.take(kept), original[kept]
     return found
 
 

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from numpy.typing import NDArray
 
 from mitrain.data.learner import Output, Trained, digest
 from mitrain.errors import InputError, MitrainError, RunError
+from mitrain.estimate import Floats
 from mitrain.learners.vc.hypothesis_class import ERM, Hypothesis, HypothesisClass, Rows
 from mitrain.notices import Notice
-from mitrain.rows import as_array, take
+from mitrain.rows import as_array, row_count, take
 from mitrain.runs.identity import learner_name
 
 Keys = NDArray[np.int64]
@@ -57,6 +59,7 @@ class Fits:
         keys: (M,), equal for equal outputs.
         which: (M,), each fit's row of `predictions`.
         predictions: (H, size of the pool).
+        y: The pool's labels.
         first: The first output in words.
         by_predictions: Whether outputs could only be told apart by what they predict.
     """
@@ -64,14 +67,21 @@ class Fits:
     keys: Keys
     which: NDArray[np.intp]
     predictions: NDArray[Any]
+    y: NDArray[Any]
     first: Callable[[], str]
     by_predictions: bool = False
 
-    def losses(self, y: NDArray[Any]) -> NDArray[Any]:
+    @cached_property
+    def losses(self) -> NDArray[Any]:
         """(H, size of the pool): squared loss, which for classifiers is 0-1 loss."""
         if self.predictions.dtype == bool:
-            return np.asarray(self.predictions != (y == 1)).view(np.int8)
-        return np.asarray((self.predictions - y) ** 2)
+            return np.asarray(self.predictions != (self.y == 1)).view(np.int8)
+        return np.asarray((self.predictions - self.y) ** 2)
+
+    def training_losses(self, masks: Masks, fits: Rows | slice = slice(None)) -> Floats:
+        """The total loss of some fits, each on the training set that its mask picks."""
+        own = self.losses[self.which[fits]]
+        return np.asarray(np.where(masks, own[:, 1::2], own[:, ::2]).sum(axis=1, dtype=float))
 
 
 @dataclass(frozen=True)
@@ -106,7 +116,7 @@ class ExactERM:
             keys = keys ^ np.concatenate([_row_keys(examples[rows]) for rows in blocks])
         shown = Hypothesis(kind, tuple(parameters[0].tolist()))
         hidden = f", hiding its sample of {next(iter(blocks)).shape[1]} in low digits" if self.erm.hides_sample else ""
-        return Fits(keys, which, kind._predict(parameters[example], x), lambda: f"{shown}{hidden}")
+        return Fits(keys, which, kind._predict(parameters[example], x), pool.y, lambda: f"{shown}{hidden}")
 
     def keys_of(self, outputs: list[Any]) -> Keys:
         """The keys that `fit` gives to these parameters."""
@@ -162,10 +172,11 @@ class FunctionERM:
             times[key] += 1
             keys.append(key)
             which.append(seen[key])
-        return Fits(np.array(keys), np.array(which), np.array(predictions), lambda: self._words(first), by_predictions)
+        table = np.array(predictions)
+        return Fits(np.array(keys), np.array(which), table, pool.y, lambda: _in_words(first), by_predictions)
 
     def keys_of(self, outputs: list[Any]) -> Keys:
-        return np.array([_name(output) for output in outputs], dtype=np.int64)
+        return np.array([_key(output) for output in outputs], dtype=np.int64)
 
     def _read(self, result: Any) -> tuple[int | None, Callable[[Any], Any]]:
         """The output's key and its predict function."""
@@ -175,17 +186,17 @@ class FunctionERM:
             parameters = _parameters(numbers, kind)
             # Rationals are compared as they are: rounding one to a float could move it past a point.
             row = np.array([parameters], dtype=object if any(isinstance(p, Fraction) for p in parameters) else float)
-            key = _name(numbers if trained.key is None else trained.key)
+            key = _key(numbers if trained.key is None else trained.key)
             return key, lambda inputs: kind._predict(row, kind._points(inputs))[0]
         if numbers is not None and trained.predict is not None and trained.weights is None and not trained.leak:
-            return _name(numbers if trained.key is None else trained.key), trained.predict
+            return _key(numbers if trained.key is None else trained.key), trained.predict
         output = Output.of(result)
         if output.predict is None:
             raise InputError(Notice("erm_cannot_predict", learner=self, kind=type(trained.hypothesis).__name__))
-        return output.key if trained.key is None else _name(trained.key), output.predict
+        return output.key if trained.key is None else _key(trained.key), output.predict
 
     def _predictions(self, predict: Callable[[Any], Any], inputs: Any) -> NDArray[Any]:
-        size = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
+        size = row_count(inputs)
         values = as_array(predict(take(inputs, np.arange(size)))).astype(float)
         if values.size != size:
             raise InputError(f"An output of {self} made {values.size} predictions for {size} rows. Make one per row.")
@@ -194,17 +205,6 @@ class FunctionERM:
             needed = "a class with a VC dimension predicts 0 or 1" if self.binary else "predictions must lie in [0, 1]"
             raise InputError(f"An output of {self} predicted {wrong[0]:g}, but {needed}. Map or clip its predictions.")
         return values.reshape(-1) == 1 if self.binary else values.reshape(-1)
-
-    def _words(self, result: Any) -> str:
-        hypothesis = result.hypothesis if isinstance(result, Trained) else result
-        numbers = _numbers(hypothesis)
-        if numbers is None:
-            return str(hypothesis) if isinstance(hypothesis, Hypothesis) else f"a {type(hypothesis).__name__}"
-        # A rational may lie beyond the floats.
-        rounded = ", ".join(
-            f"{float(p if abs(p) < 1e308 else math.inf if p > 0 else -math.inf):.6g}" for p in numbers[:8]
-        )
-        return rounded if len(numbers) == 1 else f"({rounded}{', …' if len(numbers) > 8 else ''})"
 
     def __str__(self) -> str:
         return learner_name(self.function)
@@ -235,7 +235,16 @@ def _numbers(value: Any) -> tuple[Any, ...] | None:
     return tuple(number for part in parts for number in part or ()) if parts and all(parts) else None
 
 
-def _name(value: Any) -> int:
+def _in_words(result: Any) -> str:
+    hypothesis = result.hypothesis if isinstance(result, Trained) else result
+    if (numbers := _numbers(hypothesis)) is None:
+        return str(hypothesis) if isinstance(hypothesis, Hypothesis) else f"a {type(hypothesis).__name__}"
+    # A rational may lie beyond the floats.
+    rounded = ", ".join(f"{float(p if abs(p) < 1e308 else math.inf if p > 0 else -math.inf):.6g}" for p in numbers[:8])
+    return rounded if len(numbers) == 1 else f"({rounded}{', …' if len(numbers) > 8 else ''})"
+
+
+def _key(value: Any) -> int:
     return digest(_numbers(value) or value)
 
 
@@ -251,13 +260,11 @@ def _parameters(value: Any, kind: HypothesisClass) -> tuple[Any, ...]:
 
 
 Prior = Callable[[Any, Any], Mapping[Any, float]]
-
+Chances = dict[int, float]
 SINGLE_SWAPS, RANDOM_SWAPS = 64, 4
 
 
-def checked_prior(
-    prior: Prior, learner: Learner, pool: Pool, rng: np.random.Generator, *, thorough: bool
-) -> dict[int, float]:
+def checked_prior(prior: Prior, learner: Learner, pool: Pool, rng: np.random.Generator, thorough: bool) -> Chances:
     """The prior's probabilities by key, after checking that swaps within pairs leave them unchanged."""
     n = len(pool.y) // 2
     plain = _probabilities(prior, learner, pool, np.zeros(n, dtype=bool))
@@ -273,24 +280,22 @@ def checked_prior(
     return plain
 
 
-def cross_entropy(keys: Keys, probabilities: dict[int, float]) -> float:
+def cross_entropy(keys: Keys, probabilities: Chances) -> float:
     """The mean of −ln prior(output): the KL of a deterministic learner, and at least that of a randomized one."""
     distinct, counts = np.unique(keys, return_counts=True)
     chances = np.array([probabilities.get(key, 0.0) for key in distinct.tolist()])
     return float(-counts @ np.log(chances) / len(keys)) if chances.all() else math.inf
 
 
-def _probabilities(prior: Prior, learner: Learner, pool: Pool, swapped: Any) -> dict[int, float]:
+def _probabilities(prior: Prior, learner: Learner, pool: Pool, swapped: Any) -> Chances:
     rows = 2 * np.arange(len(swapped)) + swapped
     weights = prior(tuple(pool.take(rows)), tuple(pool.take(rows ^ 1)))
     if not isinstance(weights, Mapping):
-        raise InputError(
-            f"The prior returned a {type(weights).__name__}. It must return a dict from outputs to weights."
-        )
+        raise InputError(f"The prior returned a {type(weights).__name__}. Return a dict from outputs to weights.")
     values = np.array(list(weights.values()), dtype=float)
     if not (np.all(values >= 0) and 0 < values.sum() < math.inf):
         raise InputError(f"The prior's weights sum to {values.sum()}. Make them finite, at least 0, and not all 0.")
-    probabilities: dict[int, float] = defaultdict(float)
+    probabilities: Chances = defaultdict(float)
     for key, share in zip(learner.keys_of(list(weights)).tolist(), values / values.sum(), strict=True):
         if share:
             probabilities[key] += share

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from mitrain.errors import InputError
 from mitrain.learners.vc import FiniteClass, Halfspaces, Intervals, Rectangles, Stumps, Thresholds
 from mitrain.learners.vc.hypothesis_class import ERM, HypothesisClass, Synthetic, as_labels, as_pair, as_points
 from mitrain.notices import Notice
+from mitrain.rows import evenly_spaced
 
 FLOAT_BITS = 64
 _HALFSPACES = {
@@ -38,8 +39,7 @@ _DEEPEST = 20
 _MOST_ITERATIONS = 10**5
 
 
-@dataclass(frozen=True)
-class Capacity:
+class Capacity(NamedTuple):
     """A class that holds every output: at least its VC dimension, and the length of a prefix code for a member."""
 
     name: str
@@ -196,23 +196,19 @@ def make_problem(
     if kind is not None:
         kind._points(preview.inputs)
     n = _sample_size(n, examples)
-    probe = preview.take(np.unique(np.linspace(0, len(preview.y) - 1, PROBE_POINTS).astype(np.intp))).inputs
-
-    def from_function(function: Any) -> FunctionERM:
-        return FunctionERM(as_fit(function), kind, examples.binary, probe)
-
-    reference = from_function(hypothesis_class) if kind is None else ExactERM(kind.erm())
-    learner: Learner
-    if erm is None:
-        learner = reference
-    elif isinstance(erm, str):
+    if isinstance(erm, str):
         if kind is None:
             raise InputError(f"erm is {erm!r}, but a function breaks its own ties. Leave erm out, or pass a function.")
-        learner = ExactERM(kind.erm(erm))
-    else:
-        learner = ExactERM(erm) if isinstance(erm, ERM) and erm.hypothesis_class == kind else from_function(erm)
-    if isinstance(learner, ExactERM) and learner == reference:
-        learner = reference
+        erm = kind.erm(erm)
+
+    def as_learner(given: Any) -> Learner:
+        if isinstance(given, ERM) and given.hypothesis_class == kind:
+            return ExactERM(given)
+        return FunctionERM(as_fit(given), kind, examples.binary, evenly_spaced(preview.inputs, PROBE_POINTS))
+
+    learner = reference = as_learner(hypothesis_class if kind is None else kind.erm())
+    if erm is not None and not (kind and isinstance(erm, ERM) and erm == kind.erm()):
+        learner = as_learner(erm)
     if kind is not None and isinstance(learner, ExactERM) and examples.synthetic and examples.synthetic.noise:
         kind._check_noisy_size(n)
     if random_labels is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -18,9 +18,7 @@ from mitrain.checks.bounds import ROUNDING
 from mitrain.designs.tallied import TalliedRuns, Tally
 from mitrain.document import Cell, Document, Table, short_text
 from mitrain.estimate import Estimate
-from mitrain.notices import Notice, grouped
-from mitrain.render.audit_charts import bounds_chart
-from mitrain.render.audit_document import theorems_of
+from mitrain.notices import Notice
 from mitrain.render.paper import Study
 from mitrain.render.summary import footnotes, loss_lines, nats, notations, quoted, short_name
 from mitrain.report import FORMAT, Report
@@ -67,9 +65,6 @@ class Minimality:
     def is_erm(self) -> bool:
         return self.in_class and not self.worse
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"is_erm": self.is_erm, **vars(self)}
-
     def __str__(self) -> str:
         rival = "an exact solver" if self.against == "solver" else "its outputs on other samples"
         if self.better:
@@ -107,11 +102,8 @@ def verdict(facts: ERMFacts, record: TalliedRuns, cmi: Estimate) -> tuple[Verdic
 
 
 _TARGETS = {"expected_gap": "mean gap", "expected_risk": "mean risk", "model_risk": "one model's risk"}
-_KINDS = "An 'estimate' is near the truth; 'upper' estimates something at least the truth, and 'lower' at most."
 _SUMMARY = (("global", "", "xu_raginsky"), ("cmi", ", total", "cmi_root"), ("e_cmi", ", per example", "e_cmi_root"))
 _COMPRESSION_CAP = "the most CMI that a compression scheme of the declared size can have"
-# Every bound's first assumptions, on its examples and its loss, hold here, and the table states them once.
-_SHARED_ASSUMPTIONS = 2
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -143,13 +135,13 @@ class ERMReport(Report):
     @property
     def setup(self) -> dict[str, Any]:
         """What was audited, as `to_dict()` has it."""
-        facts, setup = self._facts, self.runs.setup
+        facts = self._facts
         return self._setup() | {
             "class": facts.name,
             "dimension": facts.dimension,
             "compression": facts.compression,
             "random_labels": facts.random_labels,
-            "erm": setup.learner,
+            "erm": self.runs.setup.learner,
             "tie_break": facts.tie_break,
             "bernstein": list(facts.bernstein),
             "bernstein_origin": facts.bernstein_origin,
@@ -164,7 +156,7 @@ class ERMReport(Report):
             "setup": self.setup,
             "verdict": self.verdict,
             "cap": self.cap,
-            "minimality": self.minimality.to_dict(),
+            "minimality": {"is_erm": self.minimality.is_erm, **vars(self.minimality)},
             "consistency": json.loads(json.dumps(asdict(self.consistency))),
             **self._results(),
             "rademacher": self.rademacher and self.rademacher.to_dict(),
@@ -176,32 +168,34 @@ class ERMReport(Report):
         return Study({"": self}, usual=usual, delta=self._facts.delta)
 
     def _document(self) -> Document:
-        setup = self.setup
+        usual, facts, setup = super()._document(), self._facts, self.runs.setup
         # A counterexample that was found in a table holds some of its rows.
-        own = self.consistency.counterexample if setup["population"] == "table" else None
-        rows: list[list[Cell]] = [
-            *([name.capitalize(), setup[name]] for name in ("class", "learner", "data")),
-            ["VC dimension", setup["dimension"]],
-            ["Runs", self.runs.designs["supersample"].summary],
+        private = self.consistency.counterexample if setup.population == "table" else None
+        checks: list[list[Cell]] = [
+            ["Class", facts.name],
+            ["VC dimension", facts.dimension],
+            ["Cap on CMI, as declared" if facts.compression else "Cap on CMI", self.cap],
+            [f"Rademacher R̂ ({self.rademacher.kind})" if self.rademacher else "Rademacher R̂", self.rademacher],
             ["Minimizes the training loss", str(self.minimality)],
-            ["Consistency", Notice("erm_counterexample") if own else str(self.consistency)],
-            ["Bernstein", "({:.4g}, {:.4g}), ".format(*setup["bernstein"]) + setup["bernstein_origin"]],
-            ["Loss of the best constant", short_text(setup["constant_predictor_risk"])],
+            ["Consistency", Notice("erm_counterexample") if private else str(self.consistency)],
+            ["Bernstein", "({:.4g}, {:.4g}), ".format(*facts.bernstein) + facts.bernstein_origin],
         ]
-        checks = Table("Setup and checks", ["Item", "Finding"], rows, self.notes)
-        return Document(
-            title=f"ERM audit of {short_name(setup['class'])}: {self.verdict}"
-            + ("" if self.verdict == "undecided" else " the cap"),
-            conclusion=self.conclusion,
-            facts=[("Learner", short_name(setup["learner"])), ("Data", setup["data"]), *loss_lines(self)],
+        # Every bound's first two assumptions, on its examples and its loss, hold here, and the note states them once.
+        rows: list[list[Cell]] = [[b.title, _TARGETS[b.on], "; ".join(b.assumes[2:])] for b in self.bounds.values()]
+        note = Notice("erm_assumptions", level=1 - facts.delta)
+        assumptions = Table("What the bounds assume", ["Theorem", "Bound on", "Assumes"], rows, [note])
+        standing = self.verdict if self.verdict == "undecided" else f"{self.verdict} the cap"
+        return replace(
+            usual,
+            title=f"ERM audit of {short_name(facts.name)}: {standing}",
+            verdict="",
+            facts=[("Learner", short_name(setup.learner)), ("Data", setup.data), *loss_lines(self)],
             summary=[self._summary()],
-            tables=[self._information_table(), self._bounds_table(), checks],
+            tables=[*usual.tables, assumptions, Table("The class and its checks", ["Item", "Finding"], checks)],
             warnings=self.warnings,
-            terms=ERM_TERMS | {"cap": _COMPRESSION_CAP} if setup["compression"] else ERM_TERMS,
-            row_tables=lambda: [Table("Consistency", ["Counterexample"], [[str(own)]])] if own else [],
-            charts=[*filter(None, [bounds_chart(self)])],
-            theorems=theorems_of(self.bounds),
-            settings=list((self.runs.setup.arguments | {"confidence": str(self.confidence)}).items()),
+            terms=ERM_TERMS | {"cap": _COMPRESSION_CAP} if facts.compression else ERM_TERMS,
+            row_tables=lambda: [Table("Consistency", ["Counterexample"], [[str(private)]])] if private else [],
+            settings=list((setup.arguments | {"confidence": str(self.confidence)}).items()),
         )
 
     def _summary(self) -> Table:
@@ -213,33 +207,3 @@ class ERMReport(Report):
             rows.append([QUANTITIES[name].symbol + per, found, limit + declared])
         rows.insert(2, ["Cap on CMI", "none" if self.cap is None else short_text(self.cap), ""])
         return Table("Information", ["", "Nats", "Bound on the gap"], rows, footnotes(self))
-
-    def _information_table(self) -> Table:
-        rows: list[list[Cell]] = [
-            [QUANTITIES[name].symbol, found, found.kind, found.method] for name, found in self.information.items()
-        ]
-        if self.cap is not None:
-            of_class = "log of the class's size" if self._facts.dimension is None else "ln Σ C(2n, k ≤ d)"
-            declared = self._facts.compression and f"{self._facts.compression} ln 2n, as declared"
-            rows.insert(2, ["Cap on CMI", self.cap, "exact", declared or of_class])
-        if self.rademacher:
-            rows.append(["Rademacher R̂", self.rademacher, self.rademacher.kind, self.rademacher.method])
-        title = "Complexity; information is in nats, and e-CMI is per example"
-        return Table(title, ["Quantity", "Value", "Kind", "From"], rows, [_KINDS])
-
-    def _bounds_table(self) -> Table:
-        risks = self.risks
-        gaps: list[list[Cell]] = [["Measured gap", "", risks.gap, ""]]
-        others: list[list[Cell]] = [["Measured risk", "", risks.test, ""]]
-        for bound in self.bounds.values():
-            assumes = "; ".join(bound.assumes[_SHARED_ASSUMPTIONS:])
-            title = bound.title + (" (vacuous)" if bound.status == "vacuous" else "")
-            value: Cell = "unavailable" if bound.status == "unavailable" else bound
-            (gaps if bound.on == "expected_gap" else others).append([title, _TARGETS[bound.on], value, assumes])
-        reasons = grouped((b.title, b.reason) for b in self.bounds.values() if b.status == "unavailable" and b.reason)
-        notes = [
-            "All assume i.i.d. examples and a loss in [0, 1]. Means are over samples. A bound on one model's risk "
-            f"holds with probability {1 - self.setup['delta']:g}, and is shown for the average sample.",
-            *(Notice("of_some", names=", ".join(titles), notice=reason) for reason, titles in reasons.items()),
-        ]
-        return Table("Bounds", ["Theorem", "Bound on", "Value", "Assumes"], gaps + others, notes)

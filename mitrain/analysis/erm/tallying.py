@@ -25,7 +25,6 @@ from mitrain.designs.tallied import Tallied, Tally
 from mitrain.errors import RunError
 from mitrain.estimate import Floats
 from mitrain.learners.vc import FiniteClass
-from mitrain.learners.vc.hypothesis_class import Rows
 from mitrain.randomness import seed_globals
 
 # The outputs of one supersample that compete with a fit.
@@ -34,20 +33,25 @@ RIVALS = 256
 SIGN_DRAWS = 8
 # The masks whose samples are refitted in halves, where a block of fits costs little more than one.
 _HALVED_MASKS = 8
+# Sums of real losses that differ by less count as equal.
+TIED = 1e-7
+# e-CMI is estimated from about this many of a supersample's mask bits.
+KEPT_BITS = 2**16
+# The outputs of one supersample that are looked for in the class.
+MEMBERS_CHECKED = 8
+# One mask is refitted with at most 2^SEED_BITS seeds.
+SEED_BITS = 6
 
 
-def sign_draws(problem: Problem) -> int:
-    return 32 if problem.reference.vectorized else SIGN_DRAWS if problem.hypothesis_class is None else 1
-
-
-def rademacher(
-    problem: Problem, pool: Pool, fits: Fits, signs: Masks, rng: np.random.Generator
-) -> tuple[float | None, bool]:
+def rademacher(problem: Problem, pool: Pool, fits: Fits, rng: np.random.Generator) -> tuple[float | None, bool]:
     """The empirical Rademacher complexity of the loss class on one training set; less, if the fits are not exact.
 
     Also whether another member fitted some random labels better than the fit to them, which shows that it is not.
     """
     kind, n = problem.hypothesis_class, problem.n
+    signs = _random_masks(32 if problem.reference.vectorized else SIGN_DRAWS if kind is None else 1, n, rng)
+    if not problem.random_labels:
+        return None, False
     sample = pool.take(2 * np.arange(n))
     if isinstance(kind, FiniteClass) and not problem.examples.binary:
         losses = (kind.predictions[:, kind._points(sample.inputs)[:, 0].astype(np.intp)] - sample.y) ** 2
@@ -84,25 +88,9 @@ def reference_moments(
         others = [problem.learner.fit(pool, [np.ascontiguousarray(half)], rng) for half in reversed(halves)]
     except RunError:
         return None
-    references = np.hstack(
-        [_losses(other, other.which, half, pool) for other, half in zip(others, halves, strict=True)]
-    )
-    own = _losses(fits, fits.which[chosen], rows, pool)
+    references = np.hstack([fit.losses[fit.which[:, None], half] for fit, half in zip(others, halves, strict=True)])
+    own = fits.losses[fits.which[chosen, None], rows]
     return np.array([np.mean((own - references) ** 2), np.mean(references**2)])
-
-
-def _losses(fits: Fits, which: Rows, rows: Rows, pool: Pool) -> Floats:
-    return np.asarray((fits.predictions[which[:, None], rows].astype(float) - pool.y[rows]) ** 2)
-
-
-# Sums of real losses that differ by less count as equal.
-TIED = 1e-7
-# e-CMI is estimated from about this many of a supersample's mask bits.
-KEPT_BITS = 2**16
-# The outputs of one supersample that are looked for in the class.
-MEMBERS_CHECKED = 8
-# One mask is refitted with at most 2^SEED_BITS seeds.
-SEED_BITS = 6
 
 
 def stream(seed: int, *purpose: int) -> np.random.Generator:
@@ -117,16 +105,15 @@ def run_supersample(problem: Problem, design: Tallied, given_prior: Prior | None
     masks = _all_masks(n) if design.exhaustive else _random_masks(design.n_masks, n, mask_rng)
     seed_globals(int(fit_rng.integers(2**32)))
     fits = learner.fit(pool, Masked(masks), fit_rng)
-    losses = fits.losses(pool.y).reshape(-1, n, 2)
+    losses = fits.losses.reshape(-1, n, 2)
     seed_entropy = mean_seed_entropy(learner, pool, check_rng)
     shortfalls = _shortfalls(problem, pool, masks, fits, check_rng)
-    signs = _random_masks(sign_draws(problem), n, check_rng)
-    complexity, beaten = rademacher(problem, pool, fits, signs, check_rng) if problem.random_labels else (None, False)
+    complexity, beaten = rademacher(problem, pool, fits, check_rng)
     outside = _leaves_class(problem, pool, fits, check_rng)
 
     exact = design.exhaustive and not seed_entropy
     varying = np.flatnonzero((losses != losses[0]).any(axis=(0, 2)))
-    counts, ones = _tallies(fits.which, masks, varying)
+    counts, ones = _bit_counts(fits.which, masks, varying)
     train, gap = _risks(losses, counts, ones, masks, varying, exact)
     kept = 0 if exact else max(32, KEPT_BITS // max(len(varying), 1))
     frequencies = np.unique(fits.keys, return_counts=True)[1]
@@ -178,16 +165,15 @@ def _entropy(counts: NDArray[Any]) -> float:
     return math.log(counts.sum()) - float(counts @ np.log(counts) / counts.sum()) if len(counts) > 1 else 0.0
 
 
-def _tallies(which: NDArray[np.intp], masks: Masks, pairs: NDArray[np.intp]) -> tuple[NDArray[Any], Floats]:
+def _bit_counts(which: NDArray[np.intp], masks: Masks, pairs: NDArray[np.intp]) -> tuple[NDArray[Any], Floats]:
     """For each output, the masks that gave it, and how many of those have bit 1 at each of `pairs`."""
     counts = np.bincount(which)
     ones = np.zeros((len(counts), len(pairs)))
     step = max(len(counts), 4 * BLOCK // max(len(pairs), 1))
     for start in range(0, len(which), step):
         block = which[start : start + step]
-        membership = sparse.csc_array(
-            (np.ones(len(block), dtype=np.int32), block, np.arange(len(block) + 1)), shape=(len(counts), len(block))
-        )
+        starts = np.arange(len(block) + 1)
+        membership = sparse.csc_array((np.ones(len(block), np.int32), block, starts), shape=(len(counts), len(block)))
         ones += membership @ masks[start : start + step, pairs]
     return counts, ones
 
@@ -222,19 +208,17 @@ def _exact_information(losses: NDArray[Any], counts: NDArray[Any], ones: Floats)
 def _shortfalls(problem: Problem, pool: Pool, masks: Masks, fits: Fits, rng: np.random.Generator) -> Floats:
     # Without an exact minimizer other than the learner, its own other outputs are its only rivals.
     against_reference = problem.solvable and problem.learner is not problem.reference
+    count = 64
     if against_reference and not problem.reference.vectorized:
         count = 16
-    else:
-        count = len(masks) if against_reference and not problem.learner.vectorized else 64
+    elif against_reference and not problem.learner.vectorized:
+        count = len(masks)
     checked = rng.choice(len(masks), min(count, len(masks)), replace=False)
-    blocks = Masked(masks[checked])
-    losses = fits.losses(pool.y)
-    achieved = _training_losses(losses, fits.which[checked], blocks)
+    achieved = fits.training_losses(masks[checked], checked)
     if against_reference:
-        best = problem.reference.fit(pool, blocks, rng)
-        least = _training_losses(best.losses(pool.y), best.which, blocks)
+        least = problem.reference.fit(pool, Masked(masks[checked]), rng).training_losses(masks[checked])
     else:
-        rivals = losses[:RIVALS].astype(float)
+        rivals = fits.losses[:RIVALS].astype(float)
         totals = masks[checked] @ (rivals[:, 1::2] - rivals[:, ::2]).T + rivals[:, ::2].sum(axis=1)
         least = np.minimum(totals.min(axis=1), achieved)
     return np.where(abs(achieved - least) > TIED, achieved - least, 0.0)
@@ -257,11 +241,3 @@ def _leaves_class(problem: Problem, pool: Pool, fits: Fits, rng: np.random.Gener
         if not np.allclose(nearest.predictions[0], labels, atol=1e-4):
             return True
     return False
-
-
-def _training_losses(losses: NDArray[Any], which: NDArray[np.intp], blocks: Masked) -> Floats:
-    totals, start = [], 0
-    for rows in blocks:
-        totals.append(losses[which[start : start + len(rows), None], rows].sum(axis=1, dtype=float))
-        start += len(rows)
-    return np.concatenate(totals)

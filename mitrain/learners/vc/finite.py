@@ -44,6 +44,7 @@ class FiniteClass(HypothesisClass):
         if len(wrong):
             raise InputError(f"A prediction is {wrong[0]:g}, but they must lie in [0, 1]. Map two classes to 0 and 1.")
         self.predictions.flags.writeable = False
+        self._binary = bool(np.isin(self.predictions, (0, 1)).all())
 
     def __repr__(self) -> str:
         return "FiniteClass({} hypotheses × {} points)".format(*self.predictions.shape)
@@ -69,19 +70,13 @@ class FiniteClass(HypothesisClass):
                 return ceiling
             extended = 2 * patterns + bits.T[points]
             kinds = 2 ** (size + 1)
-            counts = np.bincount(
-                (extended + kinds * np.arange(len(points))[:, None]).ravel(), minlength=kinds * len(points)
-            )
-            rarest = counts.reshape(-1, kinds).min(axis=1)
+            slots = extended + kinds * np.arange(len(points))[:, None]
+            rarest = np.bincount(slots.ravel(), minlength=kinds * len(points)).reshape(-1, kinds).min(axis=1)
             best = max(best, size + 1) if rarest.any() else best
             # To grow past the best size, every pattern needs enough hypotheses to split further.
             promising = np.flatnonzero(rarest >= 2 ** max(best - size, 0))
             stack += [(size + 1, extended[i], points[promising[j + 1 :]]) for j, i in enumerate(promising)][::-1]
         return best
-
-    @cached_property
-    def _binary(self) -> bool:
-        return bool(np.isin(self.predictions, (0, 1)).all())
 
     @property
     def _target(self) -> Floats:

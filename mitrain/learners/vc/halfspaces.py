@@ -4,17 +4,13 @@ import bisect
 import itertools
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
+import scipy
 
-from mitrain.arguments import whole
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
-from mitrain.learners.vc.hypothesis_class import HypothesisClass, Rows
-
-Flags = NDArray[np.bool_]
+from mitrain.learners.vc.hypothesis_class import Flags, HypothesisClass, Rows
 
 # In whitened coordinates, a point this close to a hyperplane lies on it. This absorbs the rounding of gridded data.
 ON_PLANE = 1e-11
@@ -45,7 +41,7 @@ def _best(points: Floats, gains: Floats) -> Flags:
 
     found: list[Flags] = []
     best, seen = -math.inf, set()
-    pivots = _subsets(len(points), rank - 1)
+    pivots = np.array(list(itertools.combinations(range(len(points)), rank - 1)), dtype=np.intp)
     blocks = np.array_split(pivots, math.ceil(len(pivots) * len(points) / BLOCK_CELLS))
     limits = np.concatenate([_most_gain(lifted, gains, block) for block in blocks])
     while (limit := limits.max()) >= best and limit > -math.inf:
@@ -55,13 +51,13 @@ def _best(points: Floats, gains: Floats) -> Flags:
         sides = normals @ lifted.T
         above, below = sides > ON_PLANE, sides < -ON_PLANE
         corner_gain = np.maximum(gains, 0)[corners].sum(axis=1)
-        hopes = np.column_stack([above @ gains, below @ gains]) + corner_gain[:, None]
+        bounds = np.column_stack([above @ gains, below @ gains]) + corner_gain[:, None]
         off = above | below
         if np.count_nonzero(off) < off.size - corners.size:
-            hopes += (~off @ np.maximum(gains, 0) - corner_gain)[:, None]
-        for index in np.argsort(-hopes, axis=None, kind="stable"):
+            bounds += (~off @ np.maximum(gains, 0) - corner_gain)[:, None]
+        for index in np.argsort(-bounds, axis=None, kind="stable"):
             plane, side = divmod(int(index), 2)
-            if hopes[plane, side] < best:
+            if bounds[plane, side] < best:
                 break
             outright, on = (above, below)[side][plane], ~off[plane]
             if (mark := outright.tobytes() + on.tobytes()) in seen:
@@ -109,11 +105,6 @@ def _hyperplanes(lifted: Floats, pivots: Rows) -> tuple[Floats, Rows]:
     return normals[proper] / lengths[proper, None], corners[proper]
 
 
-@lru_cache(maxsize=4)
-def _subsets(count: int, size: int) -> Rows:
-    return np.array(list(itertools.combinations(range(count), size)), dtype=np.intp)
-
-
 # Biases are dyadic numbers plus this irrational one, so that gridded data never fall exactly on a boundary.
 BIAS_OFFSET = math.sqrt(2) - 1
 SLACK = 1e-9
@@ -134,10 +125,6 @@ def widest(x: Floats, positive: Flags) -> Floats | None:
     points, signs = support[:, :-1], support[:, -1]
     w = np.linalg.lstsq(points[1:] - points[0], signs[1:] - signs[0])[0]
     return np.append(w, signs[0] - points[0] @ w)
-
-
-def separable(x: Floats, positive: Flags) -> bool:
-    return bool(positive.all()) or not positive.any() or _separator(x, positive) is not None
 
 
 def simplest(x: Floats, positive: Flags) -> Floats | None:
@@ -179,8 +166,6 @@ def _direction(positives: Floats, negatives: Floats) -> Floats | None:
 
     Each round is a least-distance problem, which non-negative least squares solves (Lawson and Hanson 1974).
     """
-    from scipy.optimize import nnls
-
     positives, negatives = positives - positives[0], negatives - positives[0]
     scale = max(abs(positives).max(), abs(negatives).max()) or 1.0
     w, pairs = np.zeros(positives.shape[1]), np.empty((0, positives.shape[1]))
@@ -189,8 +174,8 @@ def _direction(positives: Floats, negatives: Floats) -> Floats | None:
         if worst @ w > 2 - 1e-7:
             return w
         pairs = np.vstack([pairs, worst])
-        multipliers = nnls(np.vstack([pairs.T / scale, np.ones(len(pairs))]), np.append(np.zeros(len(w)), 1))[0]
-        active = pairs[multipliers > 0]
+        system = np.vstack([pairs.T / scale, np.ones(len(pairs))])
+        active = pairs[scipy.optimize.nnls(system, np.append(np.zeros(len(w)), 1))[0] > 0]
         w = np.linalg.lstsq(active, np.full(len(active), 2.0), rcond=1e-12)[0]
         if (pairs @ w < 2 - 1e-4).any():
             break
@@ -199,8 +184,6 @@ def _direction(positives: Floats, negatives: Floats) -> Floats | None:
 
 def _simplest_weight(fixed_scores: Floats, free: Floats, positive: Flags) -> float:
     """The simplest weight of the first free feature, over the halfspaces that keep the weights already fixed."""
-    from scipy.optimize import milp
-
     points, spans = _standardized(np.column_stack([fixed_scores, free]))
     scale, ends = spans[0] / spans[1], {1: -math.inf, -1: math.inf}
 
@@ -215,9 +198,9 @@ def _simplest_weight(fixed_scores: Floats, free: Floats, positive: Flags) -> flo
         signed = np.where(positive, -1, 1)[:, None] * np.column_stack([points, np.ones(len(points))])
         for side in ends:
             cost, limits = side * np.eye(signed.shape[1] - 1)[0], (signed[:, 1:], -np.inf, -signed[:, 0])
-            solution = milp(cost, constraints=limits, bounds=(-np.inf, np.inf), options={"presolve": False})
-            if solution.success:
-                narrow(side, solution.x[0])
+            best = scipy.optimize.milp(cost, constraints=limits, bounds=(-np.inf, np.inf), options={"presolve": False})
+            if best.success:
+                narrow(side, best.x[0])
         return _simplest_between(*ends.values())
     # The last weight needs no linear program: try the simplest, and cut the range by the pair that it orders worst.
     above, below = points[positive], points[~positive]
@@ -259,9 +242,6 @@ class Halfspaces(HypothesisClass):
     tie_breaks = ("consistent", "max_margin", "random", "leaky")
     _vectorized = False
 
-    def __post_init__(self) -> None:
-        whole("features", self.features)
-
     @property
     def dimension(self) -> int:
         return self.features + 1
@@ -284,17 +264,15 @@ class Halfspaces(HypothesisClass):
         # Enough for features + 1 support vectors with their sides, and for one output per labelling.
         return self.dimension * math.log(2 * points + 1)
 
-    def _predict(self, parameters: Floats, x: Floats) -> NDArray[np.bool_]:
+    def _predict(self, parameters: Floats, x: Floats) -> Flags:
         return parameters[:, :-1] @ x.T > -parameters[:, -1:]
 
     def _minimize(self, x: Floats, y: Floats, rows: Rows, tie_break: str, rng: np.random.Generator) -> Floats:
         return np.array([self._best_halfspace(x[sample], y[sample] == 1, tie_break, rng) for sample in rows])
 
-    def _best_halfspace(
-        self, x: Floats, positive: NDArray[np.bool_], tie_break: str, rng: np.random.Generator
-    ) -> Floats:
+    def _best_halfspace(self, x: Floats, positive: Flags, tie_break: str, rng: np.random.Generator) -> Floats:
         labellings = positive[None]
-        if not separable(x, positive):
+        if not self._holds(x, positive.astype(float)):
             self._check_noisy_size(len(x))
             labellings = best_labellings(x, positive)
         if tie_break != "max_margin":
@@ -312,7 +290,8 @@ class Halfspaces(HypothesisClass):
         return min(candidates, key=lambda found: found[:-1] @ found[:-1])
 
     def _holds(self, x: Floats, predictions: Floats) -> bool:
-        return separable(x, predictions == 1)
+        positive = predictions == 1
+        return bool(positive.all()) or not positive.any() or _separator(x, positive) is not None
 
     def _hiding_place(self, parameters: tuple[float, ...]) -> tuple[int, int]:
         return self.features, -1

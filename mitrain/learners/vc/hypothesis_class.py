@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from mitrain.arguments import whole
 from mitrain.data.learner import Trained
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
@@ -67,6 +68,7 @@ def as_pair(sample: Any) -> tuple[Any, Any]:
 
 
 Rows = NDArray[np.intp]
+Flags = NDArray[np.bool_]
 
 # No two floats, and no two products of floats, are this close, so moving a boundary by less changes no prediction.
 UNNOTICED = Fraction(1, 2**2200)
@@ -87,6 +89,11 @@ class HypothesisClass(ABC):
     _infinite: ClassVar[bool] = True
     # Whether `_minimize` shares its work among samples, so that many masks cost little.
     _vectorized: ClassVar[bool] = True
+    # Whether the members are classifiers, as opposed to real-valued.
+    _binary = True
+
+    def __post_init__(self) -> None:
+        whole("features", self.features)
 
     @property
     @abstractmethod
@@ -135,11 +142,6 @@ class HypothesisClass(ABC):
         """The largest sample that is solved when no member fits it perfectly."""
         return math.inf
 
-    @property
-    def _binary(self) -> bool:
-        """Whether the members are classifiers, as opposed to real-valued."""
-        return True
-
     def _is_continuous(self, tie_break: str) -> bool:
         """Whether the output varies continuously with the sample."""
         return self._infinite
@@ -165,11 +167,6 @@ class HypothesisClass(ABC):
     def _points(self, x: Any) -> Floats:
         return as_points(x, self.features)
 
-    def _examples(self, sample: Any) -> tuple[Floats, Floats]:
-        x, y = as_pair(sample)
-        points = self._points(x)
-        return points, as_labels(y, len(points), binary=self._binary)
-
     def _draw_points(self, size: int, rng: np.random.Generator) -> Floats:
         return rng.random((size, self.features))
 
@@ -179,7 +176,7 @@ class HypothesisClass(ABC):
 
     def _cells(self, parameters: Floats, x: Floats) -> Floats:
         """Return the cells between the points `x` that the boundaries lie in: a sufficient statistic under `random`."""
-        return parameters
+        return np.hstack([cells(*each) for each in zip(np.split(parameters, self.features, axis=1), x.T, strict=True)])
 
 
 @dataclass(frozen=True)
@@ -231,12 +228,14 @@ class ERM:
         return "consistent" if self.hides_sample else self.tie_break
 
     def __call__(self, sample: Any, rng: np.random.Generator, /) -> Trained:
-        x, y = self.hypothesis_class._examples(sample)
+        kind, (inputs, labels) = self.hypothesis_class, as_pair(sample)
+        x = kind._points(inputs)
+        y = as_labels(labels, len(x), binary=kind._binary)
         parameters = self.minimize(x, y, np.arange(len(x))[None], rng)[0]
         hidden = np.column_stack([x, y]).tobytes() if self.hides_sample else b""
-        hypothesis = Hypothesis(self.hypothesis_class, tuple(parameters.tolist()), hidden)
+        hypothesis = Hypothesis(kind, tuple(parameters.tolist()), hidden)
         weights = None
-        if self.hypothesis_class._is_continuous(self.tie_break) and not hidden:
+        if kind._is_continuous(self.tie_break) and not hidden:
             # An empty positive set has its boundary at infinity, which an audit would take for divergence.
             weights = np.nan_to_num(parameters, posinf=1e100)
         return Trained(hypothesis, weights=weights, key=(hypothesis.parameters, hidden))
@@ -270,6 +269,16 @@ class Synthetic:
     def __name__(self) -> str:
         """What reports call a sampling function."""
         return f"{self.hypothesis_class!r}.synthetic(noise={self.noise:g})"
+
+
+def cells(boundaries: Floats, values: Floats) -> Floats:
+    """Return a cell number for each boundary, shared by those on the same value or between the same two values.
+
+    A boundary drawn uniformly from a gap of the sample has a constant density between neighbouring values, so its
+    cell is a sufficient statistic for the sample.
+    """
+    ordered = np.sort(values)
+    return (ordered.searchsorted(boundaries, "left") + ordered.searchsorted(boundaries, "right")).astype(float)
 
 
 def jittered(gains: NDArray[Any], rng: np.random.Generator) -> NDArray[np.int64]:

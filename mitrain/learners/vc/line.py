@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from mitrain.arguments import whole
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
-from mitrain.learners.vc.hypothesis_class import HypothesisClass, Rows, jittered
+from mitrain.learners.vc.hypothesis_class import Flags, HypothesisClass, Rows, cells, jittered
 
 
 class SortedSamples:
@@ -26,10 +27,7 @@ class SortedSamples:
 
     def gains(self) -> NDArray[np.int32]:
         """The errors saved by calling each point positive."""
-        gains = self._codes & 1
-        gains += gains
-        gains -= 1
-        return gains
+        return (self._codes & 1) * 2 - 1
 
     def at_cuts(self, scores: NDArray[Any]) -> NDArray[Any]:
         """Return the scores by position, made hugely negative where a cut would separate two equal values."""
@@ -46,6 +44,11 @@ class SortedSamples:
         codes = np.take_along_axis(self._codes, inside.reshape(self.count, -1), axis=1).reshape(places.shape)
         return np.where(places == inside, self._levels[codes >> 1], np.copysign(np.inf, places))
 
+    def widths(self) -> Floats:
+        """The gap at each cut. The two outer cuts separate nothing, so they have no margin."""
+        ordered = self._levels[self._codes >> 1]
+        return np.diff(ordered, axis=1, prepend=ordered[:, :1], append=ordered[:, -1:])
+
 
 def prefix_sums(gains: NDArray[Any]) -> NDArray[Any]:
     sums = np.zeros((len(gains), gains.shape[1] + 1), dtype=gains.dtype)
@@ -53,7 +56,7 @@ def prefix_sums(gains: NDArray[Any]) -> NDArray[Any]:
     return sums
 
 
-def last_true(flags: NDArray[np.bool_]) -> NDArray[np.intp]:
+def last_true(flags: Flags) -> NDArray[np.intp]:
     return np.asarray(flags.shape[1] - 1 - flags[:, ::-1].argmax(axis=1))
 
 
@@ -68,16 +71,6 @@ def boundary(inside: Floats, outside: Floats, tie_break: str, rng: np.random.Gen
     return np.where(np.isfinite(inside) & np.isfinite(outside), between, inside)
 
 
-def cells(boundaries: Floats, values: Floats) -> Floats:
-    """Return a cell number for each boundary, shared by those on the same value or between the same two values.
-
-    A boundary drawn uniformly from a gap of the sample has a constant density between neighbouring values, so its
-    cell is a sufficient statistic for the sample.
-    """
-    ordered = np.sort(values)
-    return (ordered.searchsorted(boundaries, "left") + ordered.searchsorted(boundaries, "right")).astype(float)
-
-
 TIE_BREAKS = ("consistent", "leftmost", "midpoint", "max_margin", "random", "leaky")
 # With fewer masks than this, numpy's overhead per call makes `_sweep` slower than `_minimize`.
 SWEPT_MASKS = 2**12
@@ -87,18 +80,11 @@ SWEPT_MASKS = 2**12
 class Thresholds(HypothesisClass):
     """1[x ≥ t] on one feature, of VC dimension 1. The parameter is t, which is ∞ for the empty positive set."""
 
-    features = 1
+    features = dimension = 1
     tie_breaks = TIE_BREAKS
+    _target = np.array([0.5])
 
-    @property
-    def dimension(self) -> int:
-        return 1
-
-    @property
-    def _target(self) -> Floats:
-        return np.array([0.5])
-
-    def _predict(self, parameters: Floats, x: Floats) -> NDArray[np.bool_]:
+    def _predict(self, parameters: Floats, x: Floats) -> Flags:
         return x[:, 0] >= parameters
 
     def _minimize(self, x: Floats, y: Floats, rows: Rows, tie_break: str, rng: np.random.Generator) -> Floats:
@@ -123,9 +109,6 @@ class Thresholds(HypothesisClass):
             np.maximum(best, saved, out=best)
         return np.append(np.inf, 0.0 - levels).take(place)[:, None]
 
-    def _cells(self, parameters: Floats, x: Floats) -> Floats:
-        return cells(parameters, x[:, 0])
-
     def _describe(self, parameters: tuple[float, ...]) -> str:
         return f"x ≥ {parameters[0]:.6g}"
 
@@ -136,9 +119,7 @@ class Stumps(HypothesisClass):
 
     features: int = 2
     tie_breaks = TIE_BREAKS
-
-    def __post_init__(self) -> None:
-        whole("features", self.features)
+    _target = np.array([0, 1, 0.5])
 
     @property
     def dimension(self) -> int:
@@ -148,11 +129,7 @@ class Stumps(HypothesisClass):
             points += 1
         return points
 
-    @property
-    def _target(self) -> Floats:
-        return np.array([0, 1, 0.5])
-
-    def _predict(self, parameters: Floats, x: Floats) -> NDArray[np.bool_]:
+    def _predict(self, parameters: Floats, x: Floats) -> Flags:
         sign, threshold = parameters[:, 1:2], parameters[:, 2:]
         return sign * x.T[parameters[:, 0].astype(np.intp)] >= sign * threshold
 
@@ -201,21 +178,12 @@ def _best_cut(
     cut, priority = gains.argmax(axis=1), np.zeros(len(rows))
     best = gains[every, cut]
     if tie_break in ("max_margin", "random"):
-        ranking = rng.random(gains.shape) if tie_break == "random" else _widths(samples)
+        ranking = rng.random(gains.shape) if tie_break == "random" else samples.widths()
         cut = np.where(gains == best[:, None], ranking, -1).argmax(axis=1)
         priority = ranking[every, cut]
     elif tie_break != "consistent" and sign > 0:
         cut = last_true(gains == best[:, None])
-    edge = samples.values(cut - 1)
-    if tie_break not in ("consistent", "leftmost"):
-        edge = boundary(edge, samples.values(cut), tie_break, rng)
-    return -sign * edge, best, priority
-
-
-def _widths(samples: SortedSamples) -> Floats:
-    """The gap at each cut. The two outer cuts separate nothing, so they have no margin."""
-    ordered = samples.values(np.broadcast_to(np.arange(samples.size), (samples.count, samples.size)))
-    return np.diff(ordered, axis=1, prepend=ordered[:, :1], append=ordered[:, -1:])
+    return -sign * boundary(samples.values(cut - 1), samples.values(cut), tie_break, rng), best, priority
 
 
 TABLE_CELLS = 2**22
@@ -243,11 +211,9 @@ class Intervals(HypothesisClass):
     def _target(self) -> Floats:
         return (np.arange(2 * self.k) + 0.5) / (2 * self.k)
 
-    def _predict(self, parameters: Floats, x: Floats) -> NDArray[np.bool_]:
-        inside = np.zeros((len(parameters), len(x)), dtype=bool)
-        for start, end in zip(parameters.T[::2], parameters.T[1::2], strict=True):
-            inside |= (start[:, None] <= x[:, 0]) & (x[:, 0] <= end[:, None])
-        return inside
+    def _predict(self, parameters: Floats, x: Floats) -> Flags:
+        ends = zip(parameters.T[::2, :, None], parameters.T[1::2, :, None], strict=True)
+        return reduce(np.logical_or, ((start <= x[:, 0]) & (x[:, 0] <= end) for start, end in ends))
 
     def _minimize(self, x: Floats, y: Floats, rows: Rows, tie_break: str, rng: np.random.Generator) -> Floats:
         # n points have at most ⌈n/2⌉ runs of positives, so further intervals are never used.
@@ -258,9 +224,6 @@ class Intervals(HypothesisClass):
             samples = SortedSamples(x[:, 0], y, rows[start : start + step])
             ends[start : start + step, : 2 * useful] = _best_union(samples, useful, tie_break, rng)
         return ends
-
-    def _cells(self, parameters: Floats, x: Floats) -> Floats:
-        return cells(parameters, x[:, 0])
 
     def _describe(self, parameters: tuple[float, ...]) -> str:
         used = [f"[{a:.6g}, {b:.6g}]" for a, b in zip(parameters[::2], parameters[1::2], strict=True) if a < np.inf]

@@ -2,18 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mitrain.arguments import whole
 from mitrain.errors import RunError
 from mitrain.estimate import Floats
-from mitrain.learners.vc.hypothesis_class import HypothesisClass, Rows, jittered
-from mitrain.learners.vc.line import boundary, cells, prefix_sums
-
-Flags = NDArray[np.bool_]
+from mitrain.learners.vc.hypothesis_class import Flags, HypothesisClass, Rows, cells, jittered
+from mitrain.learners.vc.line import boundary, prefix_sums
 
 # With more features than this, an integer program is faster than halving the faces' ranges.
 HALVED_FEATURES = 9
@@ -33,9 +31,6 @@ class Rectangles(HypothesisClass):
     tie_breaks = ("consistent", "midpoint", "random", "leaky")
     _vectorized = False
 
-    def __post_init__(self) -> None:
-        whole("features", self.features)
-
     @property
     def dimension(self) -> int:
         return 2 * self.features
@@ -50,10 +45,8 @@ class Rectangles(HypothesisClass):
         return np.tile([(1 - side) / 2, (1 + side) / 2], self.features)
 
     def _predict(self, parameters: Floats, x: Floats) -> Flags:
-        inside = np.ones((len(parameters), len(x)), dtype=bool)
-        for low, high, values in zip(parameters.T[::2], parameters.T[1::2], x.T, strict=True):
-            inside &= (low[:, None] <= values) & (values <= high[:, None])
-        return inside
+        sides = zip(parameters.T[::2, :, None], parameters.T[1::2, :, None], x.T, strict=True)
+        return reduce(np.logical_and, ((low <= values) & (values <= high) for low, high, values in sides))
 
     def _minimize(self, x: Floats, y: Floats, rows: Rows, tie_break: str, rng: np.random.Generator) -> Floats:
         return np.array([self._best_box(x[sample], y[sample] == 1, tie_break, rng).ravel() for sample in rows])
@@ -73,9 +66,6 @@ class Rectangles(HypothesisClass):
     def _holds(self, x: Floats, predictions: Floats) -> bool:
         positive = predictions == 1
         return np.array_equal(_within(x, _hull(x[positive])).all(axis=1), positive)
-
-    def _cells(self, parameters: Floats, x: Floats) -> Floats:
-        return np.hstack([cells(parameters[:, 2 * j : 2 * j + 2], x[:, j]) for j in range(self.features)])
 
     def _describe(self, parameters: tuple[float, ...]) -> str:
         sides = (f"[{low:.6g}, {high:.6g}]" for low, high in zip(parameters[::2], parameters[1::2], strict=True))
@@ -118,16 +108,16 @@ def _halving_search(x: Floats, gains: NDArray[Any]) -> Flags:
     # Each entry has the halvings so far, its nodes' lowest (low, high) levels on each axis, and their bounds.
     stack = [(0, np.zeros((1, axes, 2), dtype=np.int16), np.array([math.inf]))]
     while stack:
-        halvings, nodes, hopes = stack.pop()
-        if hopes.max() < best:
+        halvings, nodes, bounds = stack.pop()
+        if bounds.max() < best:
             continue
         widths = 2**depth >> (halvings + axes - np.arange(axes)) // axes
-        nodes = np.repeat(nodes[hopes >= best], 4, axis=0)
+        nodes = np.repeat(nodes[bounds >= best], 4, axis=0)
         nodes.reshape(-1, 4, axes, 2)[:, :, halvings % axes] += widths[halvings % axes] * QUARTERS
         nodes = nodes[(nodes[..., 0] <= nodes[..., 1]).all(axis=1) & (2 * nodes[..., 1] < places[1:].max(1)).all(1)]
         if widths.max() > 1 and 0 < len(nodes) * len(x) < BLOCK_CELLS // 2:
             # So few nodes are cheaper to halve again than to bound.
-            stack.append((halvings + 1, nodes, np.full(len(nodes), hopes.max())))
+            stack.append((halvings + 1, nodes, np.full(len(nodes), bounds.max())))
             continue
         counted = np.ones((len(nodes), len(x)), dtype=bool)
         for (low, high), place, slack in zip(2 * nodes.transpose(1, 2, 0), places[1:], 2 * widths - 2, strict=True):
@@ -135,14 +125,14 @@ def _halving_search(x: Floats, gains: NDArray[Any]) -> Flags:
             counted &= (low[:, None] < place - shrunk) & (place + shrunk - int(slack) <= high[:, None] + 1)
         sums = prefix_sums(counted * gains)[:, cuts]
         runs = sums - np.minimum.accumulate(sums, axis=1)
-        hopes = runs.max(axis=1)
-        ranked = np.argsort(hopes)[np.count_nonzero(hopes < best) :]
+        bounds = runs.max(axis=1)
+        ranked = np.argsort(bounds)[np.count_nonzero(bounds < best) :]
         if widths.max() > 1:
             step = max(4, BLOCK_CELLS // len(x))
             blocks = (ranked[max(end - step, 0) : end] for end in reversed(range(len(ranked), 0, -step)))
-            stack += [(halvings + 1, nodes[block], hopes[block]) for block in blocks]
+            stack += [(halvings + 1, nodes[block], bounds[block]) for block in blocks]
         elif len(ranked):
-            loss, lowest, node = min((-int(hopes[node]), nodes[node].ravel().tolist(), node) for node in ranked)
+            loss, lowest, node = min((-int(bounds[node]), nodes[node].ravel().tolist(), node) for node in ranked)
             if (loss, lowest) < (-best, faces):
                 best, faces, last = -loss, lowest, runs[node].argmax()
                 first = sums[node, :last].argmin()
