@@ -3,6 +3,7 @@
 import datetime
 import functools
 import math
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,17 @@ Mask = NDArray[np.bool_]
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
-def as_numbers(values: ArrayLike, name: str) -> Floats:
-    """A finite float64 array of any shape. Labels are numbered, and times become quantities."""
-    return as_typed(values, name)[0]
-
-
 def as_typed(values: Any, name: str) -> tuple[Floats, Mask]:
-    """`as_numbers`, and which columns hold labels by their type: text, Booleans or categories."""
+    """A finite float64 array of any shape, and which columns hold labels by their type: text, Booleans or categories.
+
+    Labels are numbered, and times become quantities.
+    """
     if hasattr(values, "iloc") and values.ndim == 2 and values.size:
         numbers, masks = zip(*(as_typed(column, name) for _, column in values.items()), strict=True)
         return np.array(numbers).T, np.array(masks)
     if str(getattr(values, "dtype", "")) == "category":
         codes = np.asarray(getattr(values, "cat", values).codes)
-        return as_numbers(np.where(codes < 0, np.nan, codes), name), np.array(True)
+        return as_typed(np.where(codes < 0, np.nan, codes), name)[0], np.array(True)
     if issparse(values):
         raise InputError(f"{name} is a sparse matrix, but the estimators need every entry. Pass {name}.toarray().")
     if np.ma.isMaskedArray(values) and np.ma.getmaskarray(values).any():
@@ -108,11 +107,13 @@ def _from_times(times: NDArray[Any]) -> Floats:
 
 def as_variables(**variables: ArrayLike) -> list[Floats]:
     """Matrices with one row per draw, the same number in each."""
-    return [matrix for matrix, _ in as_typed_variables(**variables)]
+    return as_typed_variables(variables)[0]
 
 
-def as_typed_variables(**variables: ArrayLike) -> list[tuple[Floats, Mask]]:
-    """`as_variables`, each with the columns that hold labels by their type."""
+def as_typed_variables(
+    variables: Mapping[str, Any], categorical: Container[str] = ()
+) -> tuple[list[Floats], list[Mask]]:
+    """`as_variables`, and the columns of each that hold labels: by their type, or all if it is in `categorical`."""
     matrices, masks = [], []
     for name, values in variables.items():
         array, is_label = as_typed(values, name)
@@ -122,11 +123,11 @@ def as_typed_variables(**variables: ArrayLike) -> list[tuple[Floats, Mask]]:
                 f"Flatten each draw: {name}.reshape(len({name}), -1)."
             )
         matrices.append(array.reshape(len(array), -1))
-        masks.append(is_label.reshape(-1))
+        masks.append(is_label.reshape(-1) | (name in categorical))
     if len({len(matrix) for matrix in matrices}) > 1:
         sizes = ", ".join(f"{name} has {len(matrix)}" for name, matrix in zip(variables, matrices, strict=True))
         raise InputError(f"The numbers of rows differ: {sizes}. Row i of every variable must come from the same draw.")
-    return list(zip(matrices, masks, strict=True))
+    return matrices, masks
 
 
 def varying(matrix: Floats) -> Floats:
@@ -138,8 +139,7 @@ def varying(matrix: Floats) -> Floats:
 def below_one(rows: Floats) -> Floats:
     """Return each row scaled into (−1, 1) by a power of two, which is exact and keeps squares from overflowing."""
     largest = np.maximum(rows.max(axis=1, keepdims=True), -rows.min(axis=1, keepdims=True))
-    scaled: Floats = rows * np.ldexp(1.0, -np.maximum(np.frexp(largest)[1], -1020))
-    return scaled
+    return np.asarray(rows * np.ldexp(1.0, -np.maximum(np.frexp(largest)[1], -1020)))
 
 
 def standardized(matrix: Floats) -> Floats:
@@ -182,25 +182,26 @@ def _codes(column: Floats) -> Labels:
 def whitened(centred: Floats) -> Floats:
     """The uncorrelated columns of unit variance that are nearest to these."""
     spread, axes = np.linalg.eigh(centred.T @ centred / len(centred))
-    white: Floats = centred @ (axes / np.sqrt(np.maximum(spread, 1e-14)) @ axes.T)
-    return white
+    return np.asarray(centred @ (axes / np.sqrt(np.maximum(spread, 1e-14)) @ axes.T))
 
 
 def residuals(targets: Floats, regressors: Floats, cells: Labels | None = None) -> Floats:
     """Return the least-squares residuals of centred targets on centred regressors, with an intercept per cell."""
-    if cells is not None:
-        targets, regressors = (matrix - _cell_means(matrix, cells)[cells] for matrix in (targets, regressors))
+    targets, regressors = within_cells(targets, cells), within_cells(regressors, cells)
     if not regressors.size:
         return targets
     gram = regressors.T @ regressors
     gram.flat[:: len(gram) + 1] += 1e-13 * gram.trace() + 1e-100  # Regressors may repeat one another, or be zero.
-    left: Floats = targets - np.dot(regressors, np.linalg.solve(gram, regressors.T @ targets))
-    return left
+    return np.asarray(targets - np.dot(regressors, np.linalg.solve(gram, regressors.T @ targets)))
 
 
-def _cell_means(matrix: Floats, cells: Labels) -> Floats:
+def within_cells(matrix: Floats, cells: Labels | None) -> Floats:
+    """Each column less its mean within each cell, if there are cells."""
+    if cells is None:
+        return matrix
     counts = np.maximum(np.bincount(cells), 1)
-    return np.array([np.bincount(cells, column) / counts for column in matrix.T]).reshape(-1, len(counts)).T
+    means = np.array([np.bincount(cells, column) / counts for column in matrix.T]).reshape(-1, len(counts)).T
+    return matrix - means[cells]
 
 
 def independent(standard: Floats) -> Mask:
@@ -229,8 +230,7 @@ def paired(first: Labels, second: Labels) -> Labels:
     pairs = first * (second.max() + 1) + second
     if pairs.max() > 4 * len(pairs):
         return _codes(pairs.astype(np.float64))
-    labels: Labels = (np.cumsum(np.bincount(pairs) > 0) - 1)[pairs]  # Counting is several times quicker than sorting.
-    return labels
+    return np.asarray((np.cumsum(np.bincount(pairs) > 0) - 1)[pairs])  # Counting is several times quicker than sorting.
 
 
 @functools.lru_cache(maxsize=4)

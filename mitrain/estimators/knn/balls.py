@@ -65,23 +65,14 @@ class Balls:
         self.radii = np.empty((examples, len(queries)))
         self.counts = np.empty((2 + conditional, examples, len(queries)), np.int32)
 
-    @functools.cached_property
+    @property
     def terms(self) -> Floats:
         """ψ(k) + ψ(n_given) − ψ(n_x,given) − ψ(n_y,given).
 
         Kraskov, Stögbauer and Grassberger (2004), first form; with a condition, Frenzel and Pompe (2007).
         """
-        psi = _digammas(self.size)
-        terms = np.empty(self.radii.shape)
-        for row, (x, y, *given) in zip(terms, self.counts.transpose(1, 0, 2), strict=True):
-            row[:] = psi[self.k] + psi.take(given[0] if given else self.size) - psi.take(x) - psi.take(y)
-        return terms
-
-
-@functools.lru_cache(maxsize=2)
-def _digammas(size: int) -> Floats:
-    values: Floats = digamma(np.arange(size + 1.0))
-    return values
+        x, y, *given = digamma(np.arange(self.counts.max() + 1.0)).take(self.counts)
+        return np.asarray(digamma(self.k) + (given[0] if given else digamma(self.size)) - x - y)
 
 
 def space(rows: Floats) -> Line | KDTree:

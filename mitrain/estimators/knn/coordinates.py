@@ -23,6 +23,7 @@ from mitrain.estimators.columns import (
     residuals,
     standardized,
     whitened,
+    within_cells,
 )
 from mitrain.estimators.knn.variables import Variable, joint_cells
 
@@ -68,30 +69,23 @@ def cell_gap(size: int) -> float:
     return 4 * math.sqrt(size)
 
 
-@dataclass(frozen=True)
-class Placement:
-    """The coordinates of x, of each y and of the condition."""
-
-    x: Coordinates
-    ys: list[Coordinates]
-    given: Coordinates
-
-    def unexplained(self) -> float:
-        """The mean log variance that linear regression on x and the condition leaves in the ys."""
-        return float(np.mean([log_volume(y, self.x, self.given) for y in self.ys]))
-
-
 def log_volume(y: Coordinates, *known: Coordinates) -> float:
     """½ ln det of the covariance that y's labels and a linear fit to other variables leave in its numbers."""
-    left = unexplained(y, *known)
-    spread = left.T @ left / len(left)
-    return float(np.log(np.maximum(spread if len(spread) == 1 else np.linalg.eigvalsh(spread), 1e-30)).sum() / 2)
+    return float(np.log(np.maximum(principal_variances(unexplained(y, *known)), 1e-30)).sum() / 2)
+
+
+def principal_variances(centred: Floats) -> Floats:
+    return np.linalg.eigvalsh(centred.T @ centred / len(centred))
 
 
 def unexplained(y: Coordinates, *known: Coordinates) -> Floats:
     """y's numbers, less their least-squares fit to its own labels and to other variables."""
     cells = joint_cells(y.cells, *(side.cells for side in known))
     return residuals(y.numbers, np.hstack([side.numbers for side in known]), cells)
+
+
+# The coordinates of x, of each y and of the condition.
+Placement = tuple[Coordinates, list[Coordinates], Coordinates]
 
 
 def place(x: Variable, ys: Sequence[Variable], given: Variable, *, adapt: bool, whiten: bool) -> Placement:
@@ -101,8 +95,7 @@ def place(x: Variable, ys: Sequence[Variable], given: Variable, *, adapt: bool, 
         # All columns or none: scores beside raw values would add their sampling error to a tight linear relation.
         rng = np.random.default_rng(0)
         first, condition = (_coordinates(side, rng, scored=scored, whiten=whiten) for side in (x, given))
-        rest = [_coordinates(y, rng, scored=scored, whiten=whiten, is_y=True) for y in ys]
-        return Placement(first, rest, condition)
+        return first, [_coordinates(y, rng, scored=scored, whiten=whiten, is_y=True) for y in ys], condition
 
     sides = [x, *ys, given]
     lattice = any(np.any(y.smooth & (y.distinct < LEAST_RAW_DISTINCT * len(y))) for y in ys)
@@ -112,7 +105,8 @@ def place(x: Variable, ys: Sequence[Variable], given: Variable, *, adapt: bool, 
         return placed(scored=False)
     if ties or any(side.kurtosis > MOST_RAW_KURTOSIS for side in sides):
         return placed(scored=True)
-    return min(placed(scored=True), placed(scored=False), key=Placement.unexplained)
+    both = placed(scored=True), placed(scored=False)
+    return both[np.argmin([np.mean([log_volume(y, first, z) for y in rest]) for first, rest, z in both])]
 
 
 def _coordinates(
@@ -159,7 +153,7 @@ def _detrended(side: Variable, basis: Floats, given: Variable) -> Variable:
     for column in np.flatnonzero(side.smooth):
         # The influence may add to the values as they are, or only once their skew is undone.
         versions = np.hstack([columns[:, [column]], normal_scores(side.numbers[:, [column]])])
-        left = [_unfitted(version, basis) for version in residuals(versions, versions[:, :0], given.cells).T]
+        left = [_less_fitted_trend(version, basis) for version in within_cells(versions, given.cells).T]
         spreads = [np.mean(values**2) for values in left]
         merged = side.tied[column] and side.distinct[column] == len(side)  # by one huge outlier
         best = 1 if merged else int(np.argmin(spreads))
@@ -181,14 +175,13 @@ def _basis(given: Variable) -> Floats:
     products = (a * b for a, b in itertools.combinations_with_replacement(given.standard.T, 2))
     candidates = itertools.chain(given.standard.T, scores, itertools.islice(products, room // 4), waves)
     functions = np.array(list(itertools.islice(candidates, room))).T
-    functions = residuals(functions - functions.mean(axis=0), functions[:, :0], given.cells)
+    functions = within_cells(functions - functions.mean(axis=0), given.cells)
     gram = functions.T @ functions
     root = np.linalg.cholesky(gram + 1e-10 * np.diag(np.diag(gram) + 1))
-    basis: Floats = scipy.linalg.solve_triangular(root, functions.T, lower=True).T
-    return basis
+    return np.asarray(scipy.linalg.solve_triangular(root, functions.T, lower=True).T)
 
 
-def _unfitted(values: Floats, basis: Floats) -> Floats:
+def _less_fitted_trend(values: Floats, basis: Floats) -> Floats:
     """Return the residuals on the first k basis functions, with k chosen by Mallows's Cp at twice the usual penalty."""
     weights = values @ basis
     left = np.maximum(values @ values - np.cumsum(np.append(0, weights**2)), 0)
@@ -197,12 +190,12 @@ def _unfitted(values: Floats, basis: Floats) -> Floats:
     return values - basis[:, :count] @ weights[:count]
 
 
-def sides_with_detail(placed: Placement, ball: int) -> int:
+def sides_with_detail(x: Coordinates, y: Coordinates, given: Coordinates, ball: int) -> int:
     """How many of x and y still vary with the condition at a finer scale than `ball` of its neighbours.
 
     Then a draw is more like its nearest neighbour in the condition, or in one column of it, than like a far one.
     """
-    given, size = placed.given, len(placed.given.numbers)
+    size = len(given.numbers)
     if not given.numbers.size:
         return 0
     probes = np.arange(0, size, size // PROBES + 1)
@@ -224,4 +217,4 @@ def sides_with_detail(placed: Placement, ball: int) -> int:
         gains = (values[own] * (values[near] - values[far]) for own, near, far in pairings)
         return any(np.any(gain.sum(axis=0) > CERTAIN * np.sqrt(np.sum(gain**2, axis=0))) for gain in gains)
 
-    return shows_detail(placed.x.points) + shows_detail(placed.ys[0].points)
+    return shows_detail(x.points) + shows_detail(y.points)

@@ -1,7 +1,7 @@
 """Mutual information from nearest neighbours: the estimator of Kraskov, Stögbauer and Grassberger (KSG)."""
 
-import dataclasses
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -55,19 +55,16 @@ def ksg(
     """
     _check_options(k, confidence)
     named = {"x": x, "y": y} if given is None else {"x": x, "y": y, "given": given}
-    labels = declared(categorical, named)
-    matrices, masks = zip(*as_typed_variables(**named), strict=True)
+    matrices, masks = as_typed_variables(named, declared(categorical, named))
     _check_size(len(matrices[0]), k, "rows")
 
     def on(rows: slice) -> Estimate:
-        sides = [
-            Variable(m[rows], mask | (name in labels)) for name, m, mask in zip(named, matrices, masks, strict=True)
-        ]
+        sides = [Variable(matrix[rows], mask) for matrix, mask in zip(matrices, masks, strict=True)]
         if given is None:
             sides.append(Variable(matrices[0][rows, :0]))
         if not (sides[0].width and sides[1].width):
             return CONSTANT
-        return dataclasses.replace(_estimate(sides, ["x", "y", "given"], int(k), adapt, confidence), per_example=None)
+        return replace(_estimate(sides, ["x", "y", "given"], int(k), adapt, confidence), per_example=None)
 
     return _on_all_rows(on, *matrices)
 
@@ -96,7 +93,7 @@ def ksg_per_sample(
     """
     _check_options(3 if k is None else k, confidence)
     labels = declared(categorical, ("w", "z"))
-    ((outputs, output_mask),), (samples, masks) = as_typed_variables(w=w), as_typed(z, "z")
+    ((outputs,), (output_mask,)), (samples, masks) = as_typed_variables({"w": w}, labels), as_typed(z, "z")
     if samples.ndim not in (2, 3) or len(samples) != len(outputs):
         raise InputError(
             f"z has shape {samples.shape} and w has {len(outputs)} rows. z must be (runs, n) or (runs, n, d), "
@@ -106,21 +103,18 @@ def ksg_per_sample(
     columns, masks = np.atleast_3d(samples).transpose(1, 2, 0).copy(), masks.reshape(len(masks), -1) | ("z" in labels)
 
     def on(rows: slice) -> Estimate:
-        output = Variable(outputs[rows], output_mask | ("w" in labels))
+        output = Variable(outputs[rows], output_mask)
         examples = [Variable(example.T[rows], mask) for example, mask in zip(columns, masks, strict=True)]
         active = [index for index, example in enumerate(examples) if example.width]
         terms = np.zeros(len(examples))
         if not (output.width and active):
-            return dataclasses.replace(CONSTANT, per_example=terms)
-        neighbours = int(
-            k or usual_k(len(output), output.width + max(each.width for each in examples), min(len(examples), 30))
-        )
+            return replace(CONSTANT, per_example=terms)
+        width = output.width + max(example.width for example in examples)
+        neighbours = int(k or usual_k(len(output), width, min(len(examples), 30)))
         sides = [output, *(examples[index] for index in active), Variable(outputs[rows, :0])]
         mean = _estimate(sides, ["w", *"z" * len(active), ""], neighbours, adapt, confidence)
         terms[active], share = mean.per_example, len(active) / len(examples)
-        return dataclasses.replace(
-            mean, value=terms.mean(), low=share * mean.low, high=share * mean.high, per_example=terms
-        )
+        return replace(mean, value=terms.mean(), low=share * mean.low, high=share * mean.high, per_example=terms)
 
     return _on_all_rows(on, outputs, samples.reshape(len(samples), -1))
 
@@ -165,7 +159,7 @@ def _estimate(sides: Sequence[Variable], names: list[str], k: int, adapt: bool, 
             warning = Notice("duplicate_draws", copies=size - len(fresh), size=size, distinct=len(fresh))
             found = _estimate([side.subset(fresh) for side in sides], names, k, adapt, confidence)
             # A condition can make a value too large, so there the kind stays as it was found.
-            return dataclasses.replace(as_lower(found, warning), kind=found.kind if sides[-1].width else "lower")
+            return replace(as_lower(found, warning), kind=found.kind if sides[-1].width else "lower")
     notes: tuple[Notice, ...] = ()
     if not (counted := repeats and _fill_tables(sides)):
         sides, notes = codes_as_labels(few_values_as_labels(sides, k), names)
@@ -180,8 +174,8 @@ def _estimate(sides: Sequence[Variable], names: list[str], k: int, adapt: bool, 
         if any(side.labels.size for side in sides):
             first, *rest = (None if side.numbers.size else side.cells for side in (x, *ys))
             found = under_entropy(found, first, rest, confidence)
-            found = dataclasses.replace(found, method=f"{found.method}, discrete columns as labels")
-    return dataclasses.replace(found, warnings=(*found.warnings, *notes))
+            found = replace(found, method=f"{found.method}, discrete columns as labels")
+    return replace(found, warnings=(*found.warnings, *notes))
 
 
 def _fill_tables(sides: Sequence[Variable]) -> bool:
@@ -191,6 +185,5 @@ def _fill_tables(sides: Sequence[Variable]) -> bool:
         return False  # One column settles it, with no sorting.
     if given.width:
         return seen_once(paired(paired(x.rows, ys[0].rows), given.rows)) <= MOST_SINGLE_TRIPLES
-    return all(seen_once(side.rows) <= MOST_SINGLE_VALUES for side in (x, *ys)) and all(
-        seen_once(paired(x.rows, y.rows)) <= MOST_SINGLE_PAIRS for y in ys
-    )
+    repeat = all(seen_once(side.rows) <= MOST_SINGLE_VALUES for side in (x, *ys))
+    return repeat and all(seen_once(paired(x.rows, y.rows)) <= MOST_SINGLE_PAIRS for y in ys)

@@ -20,6 +20,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -30,10 +31,10 @@ from mitrain.estimators.intervals import student_quantile
 from mitrain.estimators.knn.balls import Balls, find_balls, space
 from mitrain.estimators.knn.coordinates import (
     Coordinates,
-    Placement,
     cell_gap,
     log_volume,
     place,
+    principal_variances,
     sides_with_detail,
     unexplained,
 )
@@ -53,68 +54,41 @@ MOST_LOST_TO_RANKS = 0.1
 MOST_NEIGHBOURS_IN_A_TREE = 24
 
 
-@dataclass(frozen=True)
-class Residualization:
-    """For each y: its residual, and the terms that I(x; y) has beyond I(x; r).
+def residualized(
+    x: Coordinates, y: Coordinates, given: Coordinates, k: int, probes: Indices
+) -> tuple[Coordinates, Floats, Floats] | None:
+    """Regress x out of y. None if an entropy may be −∞ (an atom, or y partly a linear function of x).
 
-    Attributes:
-        residuals: r, in the place of each y.
-        terms: Each draw's share of H(y) − H(r) + ln det A, (examples, draws).
-        drift: How much the probed terms fall with four times the neighbours. If the biases cancel, its mean is 0.
-        normal: Whether every column of the residuals looks normal.
-        blunted: The information lost by replacing values with normal scores.
+    Returns r; each draw's share of H(y) − H(r) + ln det A; and the *drift*, which is how much the shares of the probes
+    fall with four times the neighbours. If the biases of the two entropies cancel, its mean is 0.
     """
-
-    residuals: list[Coordinates]
-    terms: Floats
-    drift: Floats
-    normal: bool
-    blunted: float
-
-
-def shear(
-    x: Coordinates, ys: Sequence[Coordinates], given: Coordinates, k: int, probes: Indices
-) -> Residualization | None:
-    """Regress x out of each y. Return None if an entropy may be −∞ (an atom, or y partly a linear function of x)."""
-    size, found, blunted = len(x.numbers), [], 0.0
-    for placed in ys:
-        if not (placed.numbers.size and placed.smooth and given.smooth):
-            return None
-        if (lost := _lost_to_ranks(placed, x, given)) > MOST_LOST_TO_RANKS:
-            return None
-        blunted += lost / len(ys)
-        y = _scattered(placed)
-        own, rest = unexplained(y, given), unexplained(y, x, given)
-        spreads = [np.linalg.eigvalsh(left.T @ left / size) for left in (own, rest)]
-        if spreads[1][0] < LEAST_VARIANCE:
-            return None
-        before, after = (replace(y, numbers=whitened(left)) for left in (own, rest))
-        cells = joint_cells(y.cells, given.cells)
-        room = size - 1 if cells is None else int(np.median(np.bincount(cells)[cells])) // 2
-        flat = y.numbers.shape[1] + given.numbers.shape[1] == 1 and cells is None
-        fine = max(min(4 * k, room // 4, size if flat else MOST_NEIGHBOURS_IN_A_TREE), 1)
-        sides = [space(np.hstack([side.points, given.points])) for side in (before, after)]
-        columns = y.numbers.shape[1] + given.numbers.shape[1]
-        radii = [side.radii(np.arange(size), fine) for side in sides]
-        densest = [np.partition(each, size // 10)[size // 10] for each in radii]
-        if densest[0] > MOST_PEAK ** (1 / columns) * densest[1]:
-            return None
-        # The difference of two entropy estimates of Kozachenko and Leonenko (1987), whose constants cancel.
-        entropy = columns * _log_ratio(radii[0], radii[1], size)
-        coarser = columns * _log_ratio(sides[0].radii(probes, 4 * fine), sides[1].radii(probes, 4 * fine), size)
-        found.append((after, entropy + np.log(spreads[0] / spreads[1]).sum() / 2, entropy[probes] - coarser))
-    afters, terms, drift = zip(*found, strict=True)
-    normal = all(looks_normal(np.sort(column)) for after in afters for column in after.numbers.T)
-    return Residualization(list(afters), np.array(terms), np.array(drift), normal, blunted)
+    if not (y.numbers.size and y.smooth and given.smooth) or _lost_to_ranks(y, x, given) > MOST_LOST_TO_RANKS:
+        return None
+    size, y = len(x.numbers), _scattered(y)
+    own, rest = unexplained(y, given), unexplained(y, x, given)
+    if (left := principal_variances(rest))[0] < LEAST_VARIANCE:
+        return None
+    before, after = (replace(y, numbers=whitened(numbers)) for numbers in (own, rest))
+    columns, labelled = y.numbers.shape[1] + given.numbers.shape[1], y.cells is not None or given.cells is not None
+    room = _typical_cell(y, given) // 2 if labelled else size - 1
+    fine = max(min(4 * k, room // 4, MOST_NEIGHBOURS_IN_A_TREE if labelled or columns > 1 else size), 1)
+    sides = [space(np.hstack([side.points, given.points])) for side in (before, after)]
+    radii = [side.radii(np.arange(size), fine) for side in sides]
+    densest = [np.partition(each, size // 10)[size // 10] for each in radii]
+    if densest[0] > MOST_PEAK ** (1 / columns) * densest[1]:
+        return None
+    # The difference of two entropy estimates of Kozachenko and Leonenko (1987), whose constants cancel.
+    entropy = columns * _log_ratio(radii[0], radii[1], size)
+    coarser = columns * _log_ratio(sides[0].radii(probes, 4 * fine), sides[1].radii(probes, 4 * fine), size)
+    return after, entropy + np.log(principal_variances(own) / left).sum() / 2, entropy[probes] - coarser
 
 
 def _lost_to_ranks(y: Coordinates, *known: Coordinates) -> float:
     """Return the nats lost to normal scores, whose rank noise inflates a small regression residual."""
     if not y.scored:
         return 0.0
-    left = unexplained(y, *known)
-    deviations = np.sqrt(np.maximum(np.linalg.eigvalsh(left.T @ left / len(left)), LEAST_VARIANCE))
-    return float(RANK_LOSS * np.sum(np.maximum(1 / deviations - 1, 0)) / len(left))
+    deviations = np.sqrt(np.maximum(principal_variances(unexplained(y, *known)), LEAST_VARIANCE))
+    return float(RANK_LOSS * np.sum(np.maximum(1 / deviations - 1, 0)) / len(y.numbers))
 
 
 def _scattered(y: Coordinates) -> Coordinates:
@@ -143,6 +117,7 @@ MOST_EXTRA = 32
 # It runs on this many draws, or on one in PROBE_SHARE if that is more. Growth is then known to about 0.01 nats.
 PROBES = 4096
 PROBE_SHARE = 64
+FEWEST_PROBES = 96
 # Nearby draws count each other, which adds this share to the counting noise of their mean (measured at independence).
 SHARED = 2 / 3
 # Regressing x out of y adds noise, so in two dimensions it is skipped if KSG's bias is under this many standard errors.
@@ -151,6 +126,15 @@ HARMLESS = 2 / 3
 SEEN = 3.0
 # Information that rises by this much for each factor e in 1/k is far from its limit. The slope is 1 if it is infinite.
 STEEP = 0.1
+# The standard error is itself known only to about this factor.
+MARGIN = 1.1
+# Fewer draws than this, or than six for each neighbour, leave no room for a second search.
+LEAST_DRAWS = 30
+# A result is `lower` once its probable bias exceeds both so many standard errors and this share of its value.
+MOST_BIAS_IN_ERRORS = 2
+MOST_BIAS_SHARE = 0.2
+# Past this share of draws with rare labels, those are the likeliest cause of a `lower` result.
+MANY_STRAYS = 0.01
 
 
 @dataclass(frozen=True)
@@ -162,7 +146,7 @@ class KsgResult:
         error: The standard error of their mean.
         k: The neighbours used, which are fewer than asked for if labels are rare.
         bias: How far that mean probably falls short of the truth: infinite if the draws cannot say.
-        under: How far it may fall short, given that `bias` is itself noisy.
+        most_bias: How far it may fall short, given that `bias` is itself noisy.
         strays: The share of draws with fewer than k others of the same labels.
         ball: How many draws a typical ball holds when only the condition is looked at.
     """
@@ -171,9 +155,23 @@ class KsgResult:
     error: float
     k: int
     bias: float
-    under: float
+    most_bias: float
     strays: float = 0.0
     ball: int = 0
+
+    @property
+    def resolved(self) -> bool:
+        """Whether the probable bias is small enough for the result to be called an estimate."""
+        return self.bias <= max(MOST_BIAS_IN_ERRORS * self.error, MOST_BIAS_SHARE * float(self.values.mean()))
+
+    def estimate(self, size: int, confidence: float | None) -> Estimate:
+        """The mean, with Student's interval widened by the possible bias."""
+        value, low, high = float(self.values.mean()), -math.inf, math.inf
+        if confidence is not None:
+            half = MARGIN * self.error * student_quantile(max(size / self.k, 2), confidence)
+            # A value far below zero is bad luck, and no proof of independence.
+            low, high = value - half, max(value + half + self.most_bias, half / 2)
+        return Estimate(value, low, high, "estimate", per_example=self.values, method=f"KSG, k = {self.k}")
 
 
 class Mean(NamedTuple):
@@ -193,24 +191,23 @@ class Mean(NamedTuple):
         return math.sqrt((1 + SHARED) * self.variance / self.draws)
 
 
-def read(placed: Placement, k: int, *, adapt: bool) -> KsgResult:
+def checked_ksg(x: Coordinates, ys: list[Coordinates], given: Coordinates, k: int, *, adapt: bool) -> KsgResult:
     """Estimate I(x; y | given) for each y, with the linear dependence taken out first if `adapt`."""
-    x, ys, given = placed.x, placed.ys, placed.given
     size, cell = len(x.numbers), min(_typical_cell(x, y, given) for y in ys)
     k = k if cell == size else min(k, max(cell // 4, 1))
     coarse_k = min(COARSER * k, 2 * k + MOST_EXTRA, size // 3, cell // 2)
     if coarse_k < 1.5 * k:
-        return plain_ksg(placed, k)
+        return plain_ksg(x, ys, given, k)
     p, q = x.numbers.shape[1], max(y.numbers.shape[1] for y in ys)
     dimensions = max(p + q + given.numbers.shape[1], 2)
-    probes = _spread(max(2 * PROBES // (len(ys) + 1), size // PROBE_SHARE), size)
+    count = min(max(2 * PROBES // (len(ys) + 1), size // PROBE_SHARE, FEWEST_PROBES), size)
+    probes = (2 * np.arange(count) + 1) * size // (2 * count)
 
     linear = float(np.mean([log_volume(y, given) - log_volume(y, x, given) for y in ys]))
-    harmless = dimensions == 2 and _blur_in_plane(linear, k / cell) < HARMLESS * _noise_in_plane(k, size * len(ys))
-    sheared = shear(x, ys, given, k, probes[::2]) if adapt and not harmless else None
-    if sheared and _drifts(sheared):
-        sheared = None
-    fine, coarse = _search(x, sheared.residuals if sheared else ys, given, (k, np.arange(size)), (coarse_k, probes))
+    harmless = dimensions == 2 and _harmless_in_plane(linear, k, cell, size * len(ys))
+    regressed = _all_residualized(x, ys, given, k, probes[::2]) if adapt and not harmless else None
+    residuals, entropy_terms, drift_variance = regressed or (ys, 0.0, 0.0)
+    fine, coarse = _search(x, residuals, given, (k, np.arange(size)), (coarse_k, probes))
     (terms, inside), (coarse_terms, compared) = _terms(fine), _terms(coarse)
     growths = np.where(compared, terms[:, probes] - coarse_terms, 0)
     growth, strays = Mean.of(growths), 1 - float(inside.mean())
@@ -218,52 +215,52 @@ def read(placed: Placement, k: int, *, adapt: bool) -> KsgResult:
     smear = float(np.mean(1 - 3 / (3 + fine.radii[:, probes] ** 2), where=inside[:, probes])) if strays < 0.5 else 0
 
     chance = p * q / (2 * size)  # What a linear fit finds between independent variables.
-    known = -chance if sheared else linear if harmless else 0
+    known = -chance if regressed else linear if harmless else 0
     remainders = [Mean.of(each, less=known) for each in (coarse_terms, terms)]
-    bias = under = 0.0
+    bias = most_bias = 0.0
     curved = any(mean.value > SEEN * mean.error for mean in (*remainders, growth))
-    if curved and sheared and len(ys) > 1 and x.scored:
+    if curved and regressed and len(ys) > 1 and x.scored:
         # With many examples k is large, and regressing x out then hides the growth that comes from heavy tails.
-        return read(placed, k, adapt=False)
-    if curved or (sheared and not sheared.normal):
-        smooth = _smooth_loss(remainders[0].value, smear)
-        bias, under = (
-            max(smooth, _sharp_loss(gained, coarse_k / k, dimensions), 0)
-            for gained in (growth.value, growth.value + growth.error)
-        )
+        return checked_ksg(x, ys, given, k, adapt=False)
+    if curved or (regressed and not all(looks_normal(np.sort(column)) for r in residuals for column in r.numbers.T)):
+        # Averaging over a ball scales Hermite terms of degree m by (1 − smear)^m. The plainest dependence that is not
+        # linear, a shared scale, has degree 4.
+        smooth = max(remainders[0].value * ((1 - smear) ** -4 - 1), 0)
+        # At a hard edge the loss is proportional to the balls' radius, or k^(1/dimensions). Extrapolate to k = 0.
+        widening = (coarse_k / k) ** (1 / dimensions) - 1
+        bias, most_bias = max(smooth, growth.value / widening), max(smooth, (growth.value + growth.error) / widening)
     # A draw with under k neighbours of the same labels got a term of 0. Allow ln(size/k) nats for each.
     lost = math.inf if _steep(growths / math.log(coarse_k / k)) else strays * math.log(size / k)
 
-    counting = growth.variance
-    if sheared:
-        terms, counting = terms + sheared.terms, counting + Mean.of(sheared.drift).variance
-        under += sheared.blunted
+    terms, counting = terms + entropy_terms, growth.variance + drift_variance
+    if regressed:
+        most_bias += sum(_lost_to_ranks(y, x, given) / len(ys) for y in ys)
     # Smearing hides that share of the terms' variance.
     error = math.sqrt((Mean.of(terms).variance / (1 - smear) + SHARED * counting) / size)
     if len(ys) == 1:
         # A lone value that is low by luck has a low error too. Against a normal y, the truth is at least `linear`.
-        under = max(under, min(linear - chance - float(terms.mean()), error))
+        most_bias = max(most_bias, min(linear - chance - float(terms.mean()), error))
     ball = int(np.median(fine.counts[-1, 0, probes]))
-    return KsgResult(terms.mean(axis=1), error, k, bias + lost, under + lost, strays, ball)
+    return KsgResult(terms.mean(axis=1), error, k, bias + lost, most_bias + lost, strays, ball)
 
 
-def plain_ksg(placed: Placement, k: int) -> KsgResult:
+def plain_ksg(x: Coordinates, ys: list[Coordinates], given: Coordinates, k: int) -> KsgResult:
     """Return plain KSG estimates without bias diagnostics, so the possible bias is reported as infinite."""
-    terms, inside = _terms(*_search(placed.x, placed.ys, placed.given, (k, np.arange(len(placed.x.numbers)))))
+    terms, inside = _terms(*_search(x, ys, given, (k, np.arange(len(x.numbers)))))
     return KsgResult(terms.mean(axis=1), Mean.of(terms).error, k, math.inf, math.inf, 1 - float(inside.mean()))
 
 
-def _smooth_loss(remainder: float, smear: float) -> float:
-    """Return the bias from averaging over a ball, which scales Hermite terms of degree m by (1 − smear)^m.
-
-    The plainest dependence that is not linear, a shared scale, has degree 4.
-    """
-    return remainder * ((1 - smear) ** -4 - 1)
-
-
-def _sharp_loss(growth: float, ratio: float, dimensions: int) -> float:
-    """At a hard edge the loss is proportional to the balls' radius, or k^(1/dimensions). Extrapolate to k = 0."""
-    return float(growth / (ratio ** (1 / dimensions) - 1))
+def _all_residualized(
+    x: Coordinates, ys: list[Coordinates], given: Coordinates, k: int, probes: Indices
+) -> tuple[list[Coordinates], Floats, float] | None:
+    """`residualized` for every y, with the variance of the drift. None if any y fails, or the mean drift is not 0."""
+    found = list(takewhile(bool, (residualized(x, y, given, k, probes) for y in ys)))
+    if len(found) < len(ys):
+        return None
+    residuals, terms, drifts = zip(*found, strict=True)
+    drift = Mean.of(np.array(drifts))
+    # Giving up the regression can cost a Gaussian its estimate, so this asks for more than other diagnostics do.
+    return None if abs(drift.value) > (SEEN + 1.5) * drift.error else (list(residuals), np.array(terms), drift.variance)
 
 
 def _steep(slopes: Floats) -> bool:
@@ -272,33 +269,16 @@ def _steep(slopes: Floats) -> bool:
     return bool(np.any(slopes.mean(axis=1) > STEEP + math.sqrt(SEEN**2 + 2 * math.log(len(slopes))) * errors))
 
 
-def _drifts(sheared: Residualization) -> bool:
-    """Whether y or its residual has detail of its own, so that the biases of their entropies do not cancel."""
-    drift = Mean.of(sheared.drift)
-    # Giving up the shear can cost a Gaussian its estimate, so this asks for more than other diagnostics do.
-    return abs(drift.value) > (SEEN + 1.5) * drift.error
-
-
-def _blur_in_plane(information: float, share: float) -> float:
-    """Return a rough limit on KSG's bias for a Gaussian pair, when each ball holds this share of the draws."""
-    return share * math.exp(information) * min(10 * information, 1)
-
-
-def _noise_in_plane(k: int, terms: int) -> float:
-    """About the standard error at independence."""
-    return math.sqrt((1 + SHARED) / (k * terms))
+def _harmless_in_plane(information: float, k: int, cell: int, terms: int) -> bool:
+    """Whether a rough limit on KSG's bias for a Gaussian pair is well under its standard error at independence."""
+    bias = k / cell * math.exp(information) * min(10 * information, 1)
+    return bias < HARMLESS * math.sqrt((1 + SHARED) / (k * terms))
 
 
 def _typical_cell(*sides: Coordinates) -> int:
     """How many draws share all the labels of the median draw."""
     cells = joint_cells(*(side.cells for side in sides))
     return len(sides[0].numbers) if cells is None else int(np.median(np.bincount(cells)[cells]))
-
-
-def _spread(count: int, size: int) -> Indices:
-    """Evenly spaced rows: at least 96, if there are so many."""
-    count = min(max(count, 96), size)
-    return (2 * np.arange(count) + 1) * size // (2 * count)
 
 
 def _search(x: Coordinates, ys: list[Coordinates], given: Coordinates, *searches: tuple[int, Indices]) -> list[Balls]:
@@ -312,18 +292,7 @@ def _search(x: Coordinates, ys: list[Coordinates], given: Coordinates, *searches
 def _terms(balls: Balls) -> tuple[Floats, Mask]:
     """The terms, and which balls stayed within their cell. The others measure nothing, and count as 0."""
     inside = balls.radii < cell_gap(balls.size) / 2
-    return balls.terms if inside.all() else np.where(inside, balls.terms, 0), inside
-
-
-# The standard error is itself known only to about this factor.
-MARGIN = 1.1
-# Fewer draws than this, or than six for each neighbour, leave no room for a second search.
-LEAST_DRAWS = 30
-# A result is `lower` once its probable bias exceeds both so many standard errors and this share of its value.
-MOST_BIAS_IN_ERRORS = 2
-MOST_BIAS_SHARE = 0.2
-# Past this share of draws with rare labels, those are the likeliest cause of a `lower` result.
-MANY_STRAYS = 0.01
+    return np.where(inside, balls.terms, 0), inside
 
 
 def search(
@@ -331,17 +300,19 @@ def search(
 ) -> Estimate:
     """Estimate the mean over ys of I(x; y | given). If `wide`, there are too many dimensions to check the bias."""
     size, dimensions = len(x), x.width + max(y.width for y in ys) + given.width
-    placed = place(x, ys, given, adapt=adapt, whiten=adapt and not wide)
-    reading = plain_ksg(placed, k) if wide and not given.width else read(placed, k, adapt=adapt)
-    found = as_estimate(reading, size, confidence)
-    detail = 2 if wide and given.numbers.size else sides_with_detail(placed, reading.ball)
+    first, rest, condition = place(x, ys, given, adapt=adapt, whiten=adapt and not wide)
+    if wide and not given.width:
+        return as_lower(plain_ksg(first, rest, condition, k).estimate(size, confidence), too_wide(size, dimensions))
+    result = checked_ksg(first, rest, condition, k, adapt=adapt)
+    found = result.estimate(size, confidence)
+    detail = 2 if wide and given.numbers.size else sides_with_detail(first, rest[0], condition, result.ball)
     if wide:
         found = as_lower(found, too_wide(size, dimensions))
     elif size < (least := max(LEAST_DRAWS, 6 * k)):
         found = as_lower(found, Notice("too_few_for_k", size=size, k=k, least=least))
-    elif not resolved(reading) and (reading.strays > MANY_STRAYS or reading.k < k):
+    elif not result.resolved and (result.strays > MANY_STRAYS or result.k < k):
         found = as_lower(found, Notice("rare_labels"))
-    elif detail or not resolved(reading):
+    elif detail or not result.resolved:
         found = as_lower(found, Notice("unresolved_detail", size=size))
     elif not given.width and any(share_values(x, y) for y in ys):
         found = as_lower(found, Notice("shared_values"))
@@ -352,22 +323,6 @@ def search(
         low = -math.inf if confidence is None else min(found.low, 0)
         found = replace(found, kind="estimate", low=low, high=math.inf, warnings=(warning,))
     return found
-
-
-def resolved(reading: KsgResult) -> bool:
-    """Whether the probable bias is small enough for the result to be called an estimate."""
-    allowed = max(MOST_BIAS_IN_ERRORS * reading.error, MOST_BIAS_SHARE * reading.values.mean())
-    return reading.bias <= allowed
-
-
-def as_estimate(reading: KsgResult, size: int, confidence: float | None) -> Estimate:
-    """The reading's mean, with Student's interval widened by the possible bias."""
-    value, low, high = float(reading.values.mean()), -math.inf, math.inf
-    if confidence is not None:
-        half = MARGIN * reading.error * student_quantile(max(size / reading.k, 2), confidence)
-        # A value far below zero is bad luck, and no proof of independence.
-        low, high = value - half, max(value + half + reading.under, half / 2)
-    return Estimate(value, low, high, "estimate", per_example=reading.values, method=f"KSG, k = {reading.k}")
 
 
 def too_wide(size: int, dimensions: int) -> Notice:

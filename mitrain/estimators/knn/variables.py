@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from functools import cached_property, reduce
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import bdtrc, ndtr
 
 from mitrain.errors import InputError
@@ -22,7 +21,7 @@ from mitrain.estimators.columns import (
     looks_normal,
     normal_scores,
     paired,
-    residuals,
+    within_cells,
 )
 from mitrain.notices import Notice
 
@@ -55,9 +54,7 @@ class Variable:
         self.distinct = len(matrix) - np.array([np.count_nonzero(column) for column in same], dtype=int)
         self.repeated = np.array([np.count_nonzero(column[1:] > column[:-1]) + column[0] for column in same], dtype=int)
         self.smooth: Mask = (ordered[:, run:] != ordered[:, :-run]).all(axis=1)
-        self.whole: Mask = np.array(
-            [column[len(column) // 3].is_integer() and _whole(column) for column in ordered], dtype=bool
-        )
+        self.whole: Mask = (ordered == np.rint(ordered)).all(axis=1)
         # A power of two scales exactly, and keeps squares in range.
         # Moments come from the sorted values, so that not even their rounding depends on the order of the rows.
         self._scale = np.ldexp(1.0, -np.maximum(np.frexp(np.maximum(-ordered[:, 0], ordered[:, -1]))[1], -1020))
@@ -83,10 +80,7 @@ class Variable:
     @property
     def standard(self) -> Floats:
         """The numbers at mean 0 and variance 1."""
-        standard: Floats = self.numbers * self._scale
-        standard -= self._mean
-        standard /= self._deviation
-        return standard
+        return np.asarray((self.numbers * self._scale - self._mean) / self._deviation)
 
     @property
     def kurtosis(self) -> float:
@@ -108,10 +102,10 @@ class Variable:
         matrix = np.hstack([numbers, self.labels])
         return Variable(matrix, np.arange(matrix.shape[1]) >= numbers.shape[1])
 
-    def subset(self, rows: NDArray[np.int64]) -> Variable:
+    def subset(self, rows: Labels) -> Variable:
         return Variable(self.matrix[rows], np.arange(self.width) >= self.numbers.shape[1])
 
-    def permuted(self, order: NDArray[np.int64], labels: Floats) -> Variable:
+    def permuted(self, order: Labels, labels: Floats) -> Variable:
         """With these labels in place of its own, and its rows in another order. Nothing is sorted again."""
         moved = copy.copy(self)
         moved.numbers, moved.labels = self.numbers.T.take(order, axis=1).T, labels[order]
@@ -131,10 +125,6 @@ class Variable:
         rows /= np.abs(rows).max(axis=1, keepdims=True)
         kept = independent(rows / np.sqrt(np.mean(rows**2, axis=0)))[1:]
         return self if kept.all() else self.with_numbers(self.numbers[:, kept])
-
-
-def _whole(values: Floats) -> bool:
-    return bool((values == np.rint(values)).all())
 
 
 def joint_cells(*cells: Labels | None) -> Labels | None:
@@ -166,8 +156,7 @@ def _sorting_key(variables: Sequence[Variable]) -> Floats:
         if (untied := side.distinct == len(side)).any():
             return side.numbers[:, untied.argmax()]
     columns = np.hstack([side.standard for side in variables]).T
-    key: Floats = np.sum(columns * (1 + np.random.default_rng(0).random((len(columns), 1))), axis=0)
-    return key
+    return np.asarray(np.sum(columns * (1 + np.random.default_rng(0).random((len(columns), 1))), axis=0))
 
 
 def canonical_sides(x: Variable, y: Variable) -> tuple[Variable, Variable]:
@@ -189,7 +178,7 @@ def canonical_sides(x: Variable, y: Variable) -> tuple[Variable, Variable]:
 MOST_STRAYS = 0.005
 FALSE_ALARM = 1e-3
 # How many columns of the other variables, and how many draws, are searched for a sign that whole numbers are codes.
-MOST_WITNESSES = 16
+MOST_COVARIATES = 16
 ROWS_TESTED = 16_384
 
 
@@ -227,8 +216,8 @@ def codes_as_labels(sides: Sequence[Variable], names: Sequence[str]) -> tuple[li
         codes = doubtful.copy()
         if doubtful.any():
             rows = slice(None, None, len(side) // ROWS_TESTED + 1)
-            witnesses = _covariates(others, rows)
-            codes[doubtful] = [_looks_categorical(column, witnesses) for column in side.numbers[rows].T[doubtful]]
+            covariates = _covariates(others, rows)
+            codes[doubtful] = [_looks_categorical(column, covariates) for column in side.numbers[rows].T[doubtful]]
         if codes.any():
             notes[name, True] = Notice("read_as_labels", name=name)
         if (doubtful & ~codes).any():
@@ -244,16 +233,16 @@ def _as_labels(side: Variable, moved: Mask) -> Variable:
 def _covariates(others: Sequence[Variable], rows: slice) -> Floats:
     """Return normal scores of the first columns of `others`. A label is coded by the first row in which it occurs."""
     columns = []
-    for other in others[:MOST_WITNESSES]:
+    for other in others[:MOST_COVARIATES]:
         columns += list(other.numbers[rows].T)
         for labels in other.labels[rows].T:
             _, firsts, codes = np.unique(labels, return_index=True, return_inverse=True)
             columns.append(firsts[codes].astype(np.float64))
-    return normal_scores(np.column_stack(columns[:MOST_WITNESSES]))
+    return normal_scores(np.column_stack(columns[:MOST_COVARIATES]))
 
 
-def _looks_categorical(column: Floats, witnesses: Floats) -> bool:
-    """Return whether the mean of some `witnesses` column jumps between adjacent values of `column`, as for codes.
+def _looks_categorical(column: Floats, covariates: Floats) -> bool:
+    """Return whether the mean of some `covariates` column jumps between adjacent values of `column`, as for codes.
 
     This is a sign test on second differences, so that one special value, such as a frequent zero, does not decide it.
     """
@@ -261,16 +250,15 @@ def _looks_categorical(column: Floats, witnesses: Floats) -> bool:
     counts = np.bincount(levels)
     if not 2 < len(counts) < len(column):
         return False
-    within = residuals(witnesses, witnesses[:, :0], levels)
-    means = np.empty((len(counts), witnesses.shape[1]))
-    means[levels] = witnesses - within
-    noise = np.outer(
-        np.convolve(1 / counts, [1, 4, 1], "valid"), np.sum(within**2, axis=0) / (len(column) - len(counts))
-    )
+    within = within_cells(covariates, levels)
+    means = np.empty((len(counts), covariates.shape[1]))
+    means[levels] = covariates - within
+    variances = np.sum(within**2, axis=0) / (len(column) - len(counts))
+    noise = np.outer(np.convolve(1 / counts, [1, 4, 1], "valid"), variances)
     bends, steps = np.diff(means, 2, axis=0) ** 2, np.diff(means, axis=0) ** 2
     # With many draws any curve bends by more than its noise, but by less than it moves.
     jumps = np.count_nonzero(bends > np.maximum(noise, (steps[1:] + steps[:-1]) / 4) + 1e-12, axis=0).max()
-    return bool(bdtrc(jumps - 1, len(bends), 2 * ndtr(-1)) < FALSE_ALARM / witnesses.shape[1])
+    return bool(bdtrc(jumps - 1, len(bends), 2 * ndtr(-1)) < FALSE_ALARM / covariates.shape[1])
 
 
 # About this many repeated rows show how often they agree.
@@ -295,9 +283,8 @@ def look_copied(x: Variable, y: Variable) -> bool:
         rows = suspects[own]
         rows &= own % (1 + rows.sum() // REPEATS_TESTED) == 0
         by_chance = _agreeing_pairs(other) / (size * (size - 1))
-        if rows.any() and _agreeing_pairs(paired(own[rows], other[rows])) > (0.9 + 0.1 * by_chance) * _agreeing_pairs(
-            own[rows]
-        ):
+        least = (0.9 + 0.1 * by_chance) * _agreeing_pairs(own[rows])
+        if rows.any() and _agreeing_pairs(paired(own[rows], other[rows])) > least:
             return True
     return False
 

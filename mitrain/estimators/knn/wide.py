@@ -5,10 +5,10 @@ functions of x against all functions of y (Lancaster 1958). Together the f are s
 dictionary of `features`, and by data processing whatever is found holds at most the information of x.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import scipy
@@ -21,7 +21,7 @@ from mitrain.estimators.columns import Labels, labelled, normal_scores, residual
 from mitrain.estimators.counting import CONSTANT
 from mitrain.estimators.dependence import MOST_COLUMNS, MOST_DRAWS, Features, features, predicts, t_statistics
 from mitrain.estimators.knn.coordinates import place, without_trend
-from mitrain.estimators.knn.search import KsgResult, as_estimate, as_lower, read, resolved, search, too_wide
+from mitrain.estimators.knn.search import KsgResult, as_lower, checked_ksg, search, too_wide
 from mitrain.estimators.knn.variables import FEW_VALUES, Variable, canonical_sides, share_values
 from mitrain.estimators.normal import closed_form
 from mitrain.notices import Notice
@@ -38,8 +38,7 @@ def principal(matrix: Floats, count: int) -> Floats:
         standard = np.linalg.qr(standard.T).R.T
     spread, axes = scipy.linalg.eigh(standard.T @ standard / len(standard))
     leading = np.flatnonzero(spread > 1e-10 * spread[-1])[::-1][:count]
-    components: Floats = standard @ (axes[:, leading] / np.sqrt(spread[leading]))
-    return components
+    return np.asarray(standard @ (axes[:, leading] / np.sqrt(spread[leading])))
 
 
 # Neighbours resolve three columns a side. This is the degree of the polynomials in one, two and three summaries.
@@ -72,15 +71,14 @@ def summarize(own: Floats, other: Floats, most: int, rows: Labels) -> Floats:
 
     Each is the leading canonical variate after polynomials of the earlier ones are regressed out, so none repeats.
     """
-    target = _centred(other[rows]) @ _inverse_root(other[rows])
+    target = _whitened(other[rows])[0]
     # The largest canonical correlation of unrelated variables (Wachter 1980), with room for its own noise.
     by_chance = (math.sqrt(own.shape[1]) + math.sqrt(other.shape[1]) + 2) / math.sqrt(len(rows))
     found, left = own[:, :0], own
     while found.shape[1] < min(most, len(DEGREES)):
         if found.size:
             left = residuals(own, _polynomials(found))
-        root = _inverse_root(left[rows])
-        source = _centred(left[rows]) @ root
+        source, root = _whitened(left[rows])
         blends, correlations, _ = np.linalg.svd(source.T @ target / len(rows), full_matrices=False)
         if found.size and correlations[0] < by_chance:
             break
@@ -104,15 +102,15 @@ def sufficient(summaries: Floats, own: Features, other: Features) -> bool:
 
 
 def _centred(functions: Floats) -> Floats:
-    centred: Floats = functions - functions.mean(axis=0)
-    return centred
+    return np.asarray(functions - functions.mean(axis=0))
 
 
-def _inverse_root(functions: Floats) -> Floats:
+def _whitened(functions: Floats) -> tuple[Floats, Floats]:
+    """The functions, centred and made nearly uncorrelated, and the matrix that does so."""
     centred = _centred(functions)
     spread, axes = np.linalg.eigh(centred.T @ centred / len(centred))
-    root: Floats = axes / np.sqrt(np.maximum(spread, 0) + RIDGE) @ axes.T
-    return root
+    root = axes / np.sqrt(np.maximum(spread, 0) + RIDGE) @ axes.T
+    return centred @ root, root
 
 
 def _polynomials(summaries: Floats) -> Floats:
@@ -152,7 +150,7 @@ def by_neighbours(
     if adapt and given.width:
         x, *ys = without_trend([x, *ys], given)
         if not (x.width and ys[0].width):
-            return dataclasses.replace(CONSTANT, method="the condition determines a variable", per_example=np.zeros(1))
+            return replace(CONSTANT, method="the condition determines a variable", per_example=np.zeros(1))
     size, dimensions = len(x), x.numbers.shape[1] + max(y.numbers.shape[1] for y in ys) + given.numbers.shape[1]
     # Above NARROW columns, a full search needs enough draws for a ball to span only a third of each column.
     wide = dimensions > NARROW and size < 3 ** min(dimensions + 1, 40)
@@ -166,7 +164,7 @@ def by_neighbours(
         return search(x, ys, given, k, adapt, confidence, wide=wide)
     # Intervals serve to choose the method, whether or not one was asked for.
     found = _best_method(x, ys, given, k, confidence or 0.95, wide=wide)
-    return found if confidence else dataclasses.replace(found, low=-math.inf, high=math.inf)
+    return found if confidence else replace(found, low=-math.inf, high=math.inf)
 
 
 def _best_method(
@@ -187,13 +185,16 @@ def _best_method(
         if single and size >= LEAST_DRAWS_PER_NEIGHBOUR * k:
             found.append(_summarized(x, ys[0], nothing, k, confidence, wide=wide, testable=testable))
         elif wide:
-            found.append(_projected(x, ys, nothing, k, confidence))
+            # Summaries cannot be learnt, so search the leading principal components.
+            first, *rest = (Variable(principal(_one_hot(side), 3 if side is x else 2)) for side in (x, *ys))
+            projected = search(first, rest, nothing, k, True, confidence, wide=False)
+            found.append(replace(projected, kind="lower", method=f"KSG on projections, k = {k}"))
     last = found[-1]
     if last.kind == "estimate" and all(other.low <= last.value for other in found):
         caveat = Notice("dependence_not_ruled_out", size=size, columns=columns)
         high = last.high + UNSEEN_SHARE * max(last.value, 0) + UNSEEN_PER_DRAW / min(size, MOST_DRAWS)
-        return dataclasses.replace(last, high=high, warnings=(caveat,))
-    return as_lower(dataclasses.replace(max(found, key=float), warnings=()), reason)
+        return replace(last, high=high, warnings=(caveat,))
+    return as_lower(replace(max(found, key=float), warnings=()), reason)
 
 
 def _testable(x: Variable, y: Variable) -> bool:
@@ -203,13 +204,6 @@ def _testable(x: Variable, y: Variable) -> bool:
         and all(_one_hot(side).shape[1] <= MOST_COLUMNS and side.labels.max(initial=0) < FEW_VALUES for side in (x, y))
         and not share_values(x, y)
     )
-
-
-def _projected(x: Variable, ys: Sequence[Variable], nothing: Variable, k: int, confidence: float) -> Estimate:
-    """Return a lower estimate from KSG on the leading principal components, for when summaries cannot be learnt."""
-    first, *rest = (Variable(principal(_one_hot(side), 3 if side is x else 2)) for side in (x, *ys))
-    found = search(first, rest, nothing, k, True, confidence, wide=False)
-    return dataclasses.replace(found, kind="lower", method=f"KSG on projections, k = {k}")
 
 
 def _linear(x: Variable, ys: Sequence[Variable], confidence: float, *, testable: bool) -> Estimate | None:
@@ -229,7 +223,7 @@ def _linear(x: Variable, ys: Sequence[Variable], confidence: float, *, testable:
     values = np.array([term.value for term in terms])
     method = terms[0].method + ("" if normal else " on normal scores")
     if testable:
-        return dataclasses.replace(terms[0], per_example=values, method=method)
+        return replace(terms[0], per_example=values, method=method)
     low = np.mean([term.low for term in terms])
     return Estimate(values.mean(), float(low), math.inf, "lower", per_example=values, method=method)
 
@@ -243,7 +237,7 @@ def _summarized(
     matrices = [_one_hot(side)[rows] for side in (x, y)]
     matrices = [principal(m, MOST_COLUMNS) if m.shape[1] > MOST_COLUMNS else m for m in matrices]
     dictionaries = [features(matrix) for matrix in matrices]
-    readings, cost, complete = [], 0.0, testable
+    results, cost, complete = [], 0.0, testable
     for fitted, held_out in (halves, halves[::-1]):
         functions = [screened_features(dictionaries[i], dictionaries[1 - i], fitted) for i in (0, 1)]
         sides, tested = [], [dictionary.on(held_out) for dictionary in dictionaries]
@@ -260,18 +254,13 @@ def _summarized(
         if not (sides[0].width and sides[1].width):
             return Estimate(0, 0, math.inf, "lower", per_example=np.zeros(1), method="constant summaries")
         first, second = canonical_sides(*sides)
-        readings.append(read(place(first, [second], nothing.subset(held_out), adapt=True, whiten=True), k, adapt=True))
-    a, b = readings
-    both = KsgResult(
-        values=(a.values + b.values) / 2,
-        error=math.hypot(a.error, b.error) / 2,
-        k=a.k,
-        bias=(a.bias + b.bias) / 2 + cost if complete else math.inf,
-        under=(a.under + b.under) / 2 + cost,
-    )
-    found = as_estimate(both, len(rows), confidence)
-    kind: Kind = "estimate" if resolved(both) else "lower"
-    return dataclasses.replace(found, kind=kind, method=f"KSG on learnt summaries, k = {a.k}")
+        placed = place(first, [second], nothing.subset(held_out), adapt=True, whiten=True)
+        results.append(checked_ksg(*placed, k, adapt=True))
+    a, b = results
+    bias, most_bias = (a.bias + b.bias) / 2 + cost, (a.most_bias + b.most_bias) / 2 + cost
+    both = KsgResult((a.values + b.values) / 2, math.hypot(a.error, b.error) / 2, a.k, bias, most_bias)
+    kind: Kind = "estimate" if complete and both.resolved else "lower"
+    return replace(both.estimate(len(rows), confidence), kind=kind, method=f"KSG on learnt summaries, k = {a.k}")
 
 
 def _one_hot(side: Variable) -> Floats:
