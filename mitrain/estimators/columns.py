@@ -110,10 +110,8 @@ def as_variables(**variables: ArrayLike) -> list[Floats]:
     return as_typed_variables(variables)[0]
 
 
-def as_typed_variables(
-    variables: Mapping[str, Any], categorical: Container[str] = ()
-) -> tuple[list[Floats], list[Mask]]:
-    """`as_variables`, and the columns of each that hold labels: by their type, or all if it is in `categorical`."""
+def as_typed_variables(variables: Mapping[str, Any], labels: Container[str] = ()) -> tuple[list[Floats], list[Mask]]:
+    """`as_variables`, and the columns of each that hold labels: by their type, or all if it is in `labels`."""
     matrices, masks = [], []
     for name, values in variables.items():
         array, is_label = as_typed(values, name)
@@ -123,7 +121,7 @@ def as_typed_variables(
                 f"Flatten each draw: {name}.reshape(len({name}), -1)."
             )
         matrices.append(array.reshape(len(array), -1))
-        masks.append(is_label.reshape(-1) | (name in categorical))
+        masks.append(is_label.reshape(-1) | (name in labels))
     if len({len(matrix) for matrix in matrices}) > 1:
         sizes = ", ".join(f"{name} has {len(matrix)}" for name, matrix in zip(variables, matrices, strict=True))
         raise InputError(f"The numbers of rows differ: {sizes}. Row i of every variable must come from the same draw.")

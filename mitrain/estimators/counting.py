@@ -1,8 +1,8 @@
 """Entropy and mutual information of discrete variables, from their counts."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,8 +31,7 @@ def entropies(counts: Labels) -> Floats:
 
 def information(rows: Labels, columns: Labels, cells: Labels) -> Floats:
     """Return a table's plug-in information, its bias-corrected value, and the amount deducted for unseen cells."""
-    values: Floats = (entropies(rows) + entropies(columns) - entropies(cells)) * np.array([1, 1, -1])
-    return values
+    return np.asarray((entropies(rows) + entropies(columns) - entropies(cells)) * np.array([1, 1, -1]))
 
 
 def leverage(counts: Labels) -> Floats:
@@ -40,8 +39,7 @@ def leverage(counts: Labels) -> Floats:
     once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
     fewer = counts - 1
     left_out = _unseen(once - (counts == 1) + (counts == 2), twice - (counts == 2) + (counts == 3))
-    values: Floats = fewer * digamma(np.maximum(fewer, 1)) - counts * digamma(counts) - left_out
-    return values
+    return np.asarray(fewer * digamma(np.maximum(fewer, 1)) - counts * digamma(counts) - left_out)
 
 
 def shuffled(rows: Labels, columns: Labels, strata: tuple[Labels, Labels]) -> Floats:
@@ -58,15 +56,14 @@ def shuffled(rows: Labels, columns: Labels, strata: tuple[Labels, Labels]) -> Fl
     within = np.repeat(np.arange(len(pairs)), [sum(counts) for counts, _ in pairs])
     rng = np.random.default_rng(0)
     orders = (np.argsort(within + rng.random(len(within))) for _ in range(SHUFFLES))
-    mean: Floats = np.mean([information(rows, columns, np.bincount(paired(first, second[o]))) for o in orders], axis=0)
-    return mean
+    tables = (np.bincount(paired(first, second[order])) for order in orders)
+    return np.asarray(np.mean([information(rows, columns, cells) for cells in tables], axis=0))
 
 
 def _unseen(once: ArrayLike, twice: ArrayLike) -> Floats:
     """Return N × the unseen-label term of Chao, Wang and Jost: f1·e^t·E1(t), t being a rare label's expected count."""
     expected = np.minimum(2 * (np.asarray(twice) + 1) / np.maximum(once, 1), 500)
-    total: Floats = np.asarray(once) * np.exp(expected) * exp1(expected)
-    return total
+    return np.asarray(np.asarray(once) * np.exp(expected) * exp1(expected))
 
 
 CONSTANT = Estimate(0.0, 0.0, 0.0, "exact", method="a constant carries no information")
@@ -109,7 +106,7 @@ def discrete(
         first, second, *rest = codes if rows == slice(None) else (labelled(matrix[rows]) for matrix in matrices)
         strata = rest[0] if rest else np.zeros_like(first)
         found = from_tables(first, [second], confidence, given=strata, correct_bias=correct_bias)
-        return dataclasses.replace(found, per_example=None)
+        return replace(found, per_example=None)
 
     return allow_for_order(on(slice(None)), on, *matrices)
 
@@ -145,7 +142,7 @@ def under_entropy(found: Estimate, x: Labels | None, ys: Sequence[Labels | None]
     values = np.minimum(np.asarray(found.per_example), cap(None))
     value = float(values.mean())
     high = min(found.high, max(cap(confidence).mean(), value)) if math.isfinite(found.high) else math.inf
-    return dataclasses.replace(found, value=value, low=min(found.low, value), high=high, per_example=values)
+    return replace(found, value=value, low=min(found.low, value), high=high, per_example=values)
 
 
 def _most_entropy(codes: Labels, confidence: float | None) -> float:
@@ -175,9 +172,8 @@ def from_tables(
         columns, cells = np.bincount(y), np.bincount(joint)
         plug_in, value, unseen = information(rows, columns, cells) - condition
         terms = leverage(rows)[x] + leverage(columns)[y] - leverage(cells)[joint] - leverage(strata)[given]
-        freedom = max(
-            len(cells) - len(rows) - len(columns) + len(strata), (min(len(rows), len(columns)) - len(strata)) / 4
-        )
+        fewest = (min(len(rows), len(columns)) - len(strata)) / 4
+        freedom = max(len(cells) - len(rows) - len(columns) + len(strata), fewest)
         # The jackknife counts the noise that remains under independence twice.
         by_chance = np.clip(1 - value / plug_in, 0, 1) if plug_in > 1e-12 else 0
         null_variances[index] = max(freedom / (2 * size**2), by_chance * terms.var() / (2 * size))

@@ -11,7 +11,7 @@ from sklearn.metrics import mutual_info_score
 
 from mitrain.errors import InputError
 from mitrain.estimators import evaluated_cmi, functional_cmi
-from mitrain.estimators.supersample.cmi import enumerated_cmi, output_entropy, sampled_cmi
+from mitrain.estimators.supersample.cmi import enumerated_cmi, sampled_cmi
 from mitrain.estimators.supersample.corrected import score
 from mitrain.estimators.supersample.outcomes import rounded
 
@@ -268,7 +268,8 @@ def test_enumerated_cmi_is_the_entropy_of_the_output():
 
 def test_sampled_cmi_brackets_the_entropy():
     keys = np.random.default_rng(0).geometric(0.5, size=(20, 200))
-    assert output_entropy(keys, confidence=0.95).value == pytest.approx(2 * LN2, abs=0.05)
+    # At a confidence near 0 the lower end is the entropy estimate itself.
+    assert sampled_cmi(keys, n=50, deterministic=True, confidence=1e-9).low == pytest.approx(2 * LN2, abs=0.05)
     result = sampled_cmi(keys, n=50, deterministic=True, confidence=0.95)
     assert result.kind == "upper"
     assert 1.2 < result.low <= 2 * LN2 <= result.value <= result.high < 2

@@ -75,7 +75,7 @@ def log_volume(y: Coordinates, *known: Coordinates) -> float:
 
 
 def principal_variances(centred: Floats) -> Floats:
-    return np.linalg.eigvalsh(centred.T @ centred / len(centred))
+    return np.asarray(np.linalg.eigvalsh(centred.T @ centred / len(centred)))
 
 
 def unexplained(y: Coordinates, *known: Coordinates) -> Floats:

@@ -1,7 +1,4 @@
-"""e-CMI, f-CMI and the total CMI, from the arrays of a supersample's runs.
-
-It is at most the entropy of the output given the supersample, and equal to it for a deterministic learner.
-"""
+"""e-CMI, f-CMI and the total CMI, from the arrays of a supersample's runs."""
 
 import math
 from dataclasses import replace
@@ -9,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import digamma, xlogy
+from scipy.special import digamma
 
 from mitrain.arguments import check_confidence
 from mitrain.errors import InputError
@@ -38,14 +35,10 @@ from mitrain.estimators.supersample.pooled import (
     check_column_order,
     check_method,
     loss_difference_information,
-    read_masks,
-    read_pairs,
     train_and_test,
 )
 from mitrain.estimators.supersample.terms import Terms
 from mitrain.notices import Notice
-
-ONE_SUPERSAMPLE = "conditional on the one supersample"
 
 
 def evaluated_cmi(
@@ -69,7 +62,7 @@ def evaluated_cmi(
         An estimate with `per_example` of shape (K, n). With K = 1 its interval is conditional on that supersample.
     """
     bits = _read(masks, method, deterministic, confidence)
-    columns = by_column(read_pairs("losses", losses, bits))
+    columns = _read_pairs("losses", losses, bits)
     check_column_order(bits, columns)
     exact = deterministic and are_all_masks(bits)
     if not exact and is_continuous(columns):
@@ -91,7 +84,7 @@ def functional_cmi(
     and the result is then of kind `lower`. The rest is as in `evaluated_cmi`.
     """
     bits = _read(masks, method, deterministic, confidence)
-    columns = by_column(read_pairs("predictions", predictions, bits, labels=True))
+    columns = _read_pairs("predictions", predictions, bits, labels=True)
     exact = deterministic and are_all_masks(bits)
     outcomes, lossy = prediction_outcomes(columns, exact=exact)
     estimate = information(bits, outcomes, method, exact, confidence)
@@ -99,11 +92,62 @@ def functional_cmi(
 
 
 def _read(masks: ArrayLike, method: str, deterministic: bool, confidence: float) -> Bits:
+    """Check the options, and return (K, n, M) bits from the users' (K, M, n) masks."""
     check_method(method)
     check_confidence(confidence)
     if not isinstance(deterministic, bool):
         raise InputError(f"deterministic is {deterministic!r}, but it must be True or False.")
-    return read_masks(masks)
+    array = _array("masks", masks)
+    if array.ndim != 3 or array.size == 0:
+        raise InputError(
+            f"masks has shape {array.shape}, but it must be (supersamples, masks, pairs), none of them 0. For a single "
+            "supersample, pass masks[None]."
+        )
+    if array.dtype.kind not in "biuf" or not np.all((array == 0) | (array == 1)):
+        raise InputError(
+            "masks holds values other than 0 and 1. Each entry is the column, 0 or 1, that was trained on."
+        )
+    bits = np.ascontiguousarray(array.transpose(0, 2, 1), dtype=bool)
+    if bits.shape[2] < FEWEST_MASKS and not are_all_masks(bits):
+        raise InputError(
+            f"There are {bits.shape[2]} masks per supersample, but at least {FEWEST_MASKS} are needed to compare runs, "
+            "and 30 are usual. The shape is (supersamples, masks, pairs)."
+        )
+    return bits
+
+
+def _read_pairs(name: str, values: ArrayLike, bits: Bits, *, labels: bool = False) -> NDArray[Any]:
+    """(K, n, 2, M) finite numbers from the users' (K, M, n, 2). With `labels`, names of classes become numbers."""
+    array = _array(name, values)
+    supersamples, pairs, masks = bits.shape
+    if array.shape != (supersamples, masks, pairs, 2):
+        advice = " For class probabilities, pass the predicted class." if labels and array.ndim == 5 else ""
+        raise InputError(
+            f"{name} has shape {array.shape}, but these masks need {(supersamples, masks, pairs, 2)}: one value for "
+            f"each member of each pair in each run.{advice}"
+        )
+    if array.dtype.kind not in "biuf":
+        if labels and (array.dtype.kind in "US" or all(isinstance(value, str) for value in array.flat)):
+            return by_column(np.unique(array, return_inverse=True)[1].reshape(array.shape))
+        try:
+            array = np.array(array.tolist(), dtype=float)
+        except (TypeError, ValueError):
+            allowed = "real numbers, or class names with none missing" if labels else "real numbers"
+            raise InputError(f"{name} has type {array.dtype}, but it must hold {allowed}.") from None
+    if not (finite := np.isfinite(array)).all():
+        where = tuple(int(index) for index in np.unravel_index(finite.argmin(), array.shape))
+        raise InputError(
+            f"{name}{list(where)} is {array[where]}, but every value must be finite. Mend that run: leaving it "
+            "out would change the algorithm that is measured."
+        )
+    return by_column(array.view(np.uint8) if array.dtype == bool else array)
+
+
+def _array(name: str, values: ArrayLike) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise InputError(f"{name} is ragged. Every supersample needs the same numbers of masks and of pairs.") from None
 
 
 def loss_information(
@@ -142,7 +186,9 @@ def information(bits: Bits, outcomes: Outcomes, method: Method, exact: bool, con
             estimate = replace(estimate, low=sampled.low, high=max(sampled.high, counted.high))
     else:
         estimate = sampled_information(bits, outcomes, method=method, confidence=confidence)
-    return replace(estimate, method=f"{estimate.method}, {ONE_SUPERSAMPLE}") if len(bits) == 1 else estimate
+    if len(bits) > 1:
+        return estimate
+    return replace(estimate, method=f"{estimate.method}, conditional on the one supersample")
 
 
 def of_bins(estimate: Estimate, name: str) -> Estimate:
@@ -158,24 +204,10 @@ def enumerated_cmi(keys: NDArray[Any], *, confidence: float) -> Estimate:
     return replace(estimate, low=max(estimate.low, 0.0), method="entropy over all masks")
 
 
-def output_entropy(keys: NDArray[Any], *, confidence: float) -> Estimate:
-    """The entropy of the output from (K, M) keys, by the estimator of Zhang (2012).
-
-    Its bias is downward, and negligible when few outputs are seen only once.
-    """
-    repeats = _repeats(keys)
-    masks = keys.shape[1]
-    surprises = digamma(masks) - digamma(repeats)
-    estimate = Terms.of_mean(surprises[:, None, :]).estimate(confidence)
-    return replace(
-        estimate, low=max(estimate.low, 0.0), high=math.inf, kind="lower", method="entropy of the outputs seen"
-    )
-
-
 def sampled_cmi(
     keys: NDArray[Any], *, n: int, deterministic: bool, confidence: float, log_outputs: float = math.inf
 ) -> Estimate:
-    """From (K, M) keys under random masks: `upper`, or `lower` if most outputs are seen only once.
+    """The total CMI from (K, M) keys under random masks: `upper`, or `lower` if most outputs are seen only once.
 
     The upper estimate is the length of a code. It names an output that other runs showed by its frequency among them,
     and any other by the whole mask, at n ln 2. Nothing cheaper is safe, since a rare output may spell out the sample.
@@ -185,17 +217,16 @@ def sampled_cmi(
     cap = min(n * math.log(2), log_outputs)
     repeats = _repeats(keys)
     new = repeats == 1
-    seen = output_entropy(keys, confidence=confidence)
-    low = min(seen.low, cap) if deterministic else 0.0
+    # The entropy estimate of Zhang (2012). Its bias is downward, and negligible when few outputs are seen only once.
+    seen = Terms.of_mean(digamma(masks) - digamma(repeats[:, None, :])).estimate(confidence)
+    low = min(max(seen.low, 0.0), cap) if deterministic else 0.0
     if new.mean() > 0.5:
         warning = Notice("outputs_rarely_repeat", share=new.mean(), masks=masks)
         value = min(seen.value, cap) if deterministic else 0.0
-        return Estimate(value, low, cap, "lower", (warning,), method=seen.method)
+        return Estimate(value, low, cap, "lower", (warning,), method="entropy of the outputs seen")
 
     escape = (new.sum() + 1) / (new.size + 2)
-    lengths: Floats = np.where(
-        new, cap - math.log(escape), -xlogy(1, (1 - escape) * np.maximum(repeats - 1, 1) / (masks - 1))
-    )
+    lengths = np.where(new, cap - math.log(escape), -np.log((1 - escape) * np.maximum(repeats - 1, 1) / (masks - 1)))
     code = Terms.of_mean(lengths[:, None, :]).estimate(confidence)
     missed = missed_share(supersamples * masks, confidence) * cap
     value = min(max(code.value, seen.value), cap)

@@ -3,7 +3,7 @@
 Given its outcome, a run's bit is 1 with some probability p, and the run tells ln 2 − h(p). A cell of c runs with s ones
 is scored so that the expected score is c (ln 2 − h(p)): exactly when p is 0, ½ or 1, and nearly in between.
 
-1. A cell of two runs or more gets the score of `scores`, plus what that lacks under a prior fitted across pairs.
+1. A cell of two runs or more gets its `score`, plus what that lacks under a prior fitted across pairs.
 2. A cell of one run says nothing by itself, so these are judged together. Their bits keep the entropy that their hints
    leave, times the share of it that the cells of two runs keep: Good and Turing's step from one count to the next.
 3. Where cells of one run are too many for the cells of two to speak for, what they may hide is counted in full.
@@ -28,6 +28,11 @@ LARGEST = 64
 # Schürmann's parameter. At 1 (Grassberger) the bias is least, but scores alternate with the parity of the counts.
 _DAMPING = 0.75
 CHANCES = (1 + np.sin(np.linspace(-math.pi / 2, math.pi / 2, 41))) / 2
+# The place of p = ½ among them.
+_FAIR = len(CHANCES) // 2
+# Tables are indexed by a cell's [size, ones]. Impossible entries repeat the last possible one.
+_SIZE = np.indices((LARGEST + 1, LARGEST + 1))[0]
+_ONES = np.minimum(_SIZE.T, _SIZE)
 _ITERATIONS = 400
 # EM converges for any power of its step below 2, and faster the higher it is.
 _OVER_RELAXATION = 1.9
@@ -35,50 +40,33 @@ _OVER_RELAXATION = 1.9
 
 def score(ones: Any, size: Any) -> Floats:
     """The score of cells with the given counts. A cell of one run scores ln 2, the most that it could tell."""
-    return np.asarray(_schuermann(ones, size) - _null_mean()[np.minimum(size, LARGEST + 1)] * _mixed(ones, size))
+    # The unbiased estimate of 4p(1 − p) takes off the bias at p = ½, and adds none at 0 or 1.
+    mixed = 4.0 * ones * (size - ones) / np.maximum(size * (size - 1.0), 1)
+    return np.asarray(_schuermann(ones, size) - _null_mean()[np.minimum(size, LARGEST + 1)] * mixed)
 
 
 def _schuermann(ones: Any, size: Any) -> Floats:
     """size × (ln 2 − the entropy estimate of Schürmann 2004), with cells of one bit only kept at ln 2."""
     counts = np.arange(int(np.max(size, initial=1)) + 1)
     smooth = counts * digamma(np.maximum(counts, 1))
-    ripple = np.zeros(len(counts))
-    ripple[1 : 2 * LARGEST] = _alternating_term()[: len(counts) - 1]
+    # The alternating term has died away by twice the largest tabulated size.
+    ripple, few = np.zeros(len(counts)), counts[1 : 2 * LARGEST]
+    ripple[few] = -((-_DAMPING) ** few) * hyp2f1(1, few, few + 1, -_DAMPING)
     zeros = size - ones
     entropy = smooth[size] - smooth[ones] - smooth[zeros] + (ripple[ones] + ripple[zeros]) * (ones * zeros > 0)
     return np.asarray(size * LN2 - entropy)
 
 
 @cache
-def _alternating_term() -> Floats:
-    """Schürmann's alternating term for the counts from 1 up to where it has died away."""
-    counts = np.arange(1, 2 * LARGEST)
-    return np.asarray(-((-_DAMPING) ** counts) * hyp2f1(1, counts, counts + 1, -_DAMPING))
-
-
-def _mixed(ones: Any, size: Any) -> Floats:
-    """The unbiased estimate of 4p(1 − p)."""
-    return np.asarray(4.0 * ones * (size - ones) / np.maximum(size * (size - 1.0), 1))
-
-
-@cache
 def _null_mean() -> Floats:
-    size, ones = counts_table()
-    return np.append(np.sum(binomial()[..., len(CHANCES) // 2] * _schuermann(ones, size), axis=1), 0.0)
-
-
-def counts_table() -> tuple[Ints, Ints]:
-    """Size and ones, indexed by [size, ones]. Impossible entries repeat the last possible one."""
-    size, ones = np.indices((LARGEST + 1, LARGEST + 1))
-    return size, np.minimum(ones, size)
+    return np.append(np.sum(binomial()[..., _FAIR] * _schuermann(_ONES, _SIZE), axis=1), 0.0)
 
 
 @cache
 def binomial() -> Floats:
     """P(ones | size, p), indexed by [size, ones, p]."""
-    size, ones = (counts[..., None] for counts in counts_table())
+    size, ones, possible = _SIZE[..., None], _ONES[..., None], np.tri(LARGEST + 1)[..., None]
     ways = gammaln(size + 1) - gammaln(ones + 1) - gammaln(size - ones + 1)
-    possible = np.tri(LARGEST + 1)[..., None]
     return np.asarray(possible * np.exp(ways + xlogy(ones, CHANCES) + xlogy(size - ones, 1 - CHANCES)))
 
 
@@ -87,33 +75,15 @@ def expected(table: Floats) -> Floats:
     return np.asarray((table[:, None] @ binomial())[:, 0])
 
 
-@cache
-def shortfall() -> Floats:
-    """Return the true information less the expected score, indexed by [size, p]."""
-    size, ones = counts_table()
-    lacking = size[:, :1] * (LN2 - total_entropy(CHANCES, 1.0)) - expected(score(ones, size))
-    lacking[:2] = 0
-    return np.asarray(lacking)
-
-
 def jackknife_excess(table: Floats) -> Floats:
     """By how much the jackknife overstates the variance of a [size, ones] table of scores, indexed by [size, p].
 
     The jackknife counts second-order terms twice (Efron and Stein 1981), and near zero information they dominate.
     """
-    size, ones = counts_table()
-    without_one = table - table[np.maximum(size - 1, 0), np.maximum(ones - 1, 0)]
-    without_zero = table - table[np.maximum(size - 1, 0), ones]
-    squares = expected(ones * without_one**2 + (size - ones) * without_zero**2)
-    mean = expected(table)
-    return np.asarray(squares - size[:, :1] * np.diff(mean, axis=0, prepend=0.0) ** 2 - expected(table**2) + mean**2)
-
-
-@cache
-def null_excess() -> Floats:
-    """The jackknife's excess for the score of fair bits, indexed by size."""
-    size, ones = counts_table()
-    return jackknife_excess(score(ones, size))[:, len(CHANCES) // 2]
+    smaller, mean = np.maximum(_SIZE - 1, 0), expected(table)
+    without_one, without_zero = table - table[smaller, np.maximum(_ONES - 1, 0)], table - table[smaller, _ONES]
+    squares = expected(_ONES * without_one**2 + (_SIZE - _ONES) * without_zero**2)
+    return np.asarray(squares - _SIZE[:, :1] * np.diff(mean, axis=0, prepend=0.0) ** 2 - expected(table**2) + mean**2)
 
 
 def tabulated(ones: Ints, size: Ints) -> tuple[Ints, Ints]:
@@ -131,20 +101,14 @@ def posteriors(histogram: Floats) -> Floats:
         if not seen.any():
             continue
         likelihood, weights = binomial()[band][seen], histogram[band][seen] / histogram[band].sum()
-        prior = _fitted_prior(likelihood, weights)
+        # EM builds point masses slowly, so start with extra weight on p = 0, ½ and 1, which are common in practice.
+        prior = np.ones(len(CHANCES))
+        prior[[0, _FAIR, -1]] = len(CHANCES)
+        prior /= prior.sum()
+        for _ in range(_ITERATIONS):
+            prior *= (weights / likelihood.dot(prior)).dot(likelihood) ** _OVER_RELAXATION
         result[band][seen] = likelihood * prior / (likelihood @ prior)[:, None]
     return result
-
-
-def _fitted_prior(likelihood: Floats, weights: Floats) -> Floats:
-    # EM builds point masses slowly, so start with extra weight on p = 0, ½ and 1, which are common in practice.
-    prior = np.ones(len(CHANCES))
-    prior[[0, len(CHANCES) // 2, -1]] = len(CHANCES)
-    # The steps bring the prior's total to 1 by themselves, and the posterior does not depend on it.
-    prior /= prior.sum()
-    for _ in range(_ITERATIONS):
-        prior *= (weights / likelihood.dot(prior)).dot(likelihood) ** _OVER_RELAXATION
-    return prior
 
 
 # The truth may differ from a model's correction by about half of that correction.
@@ -178,44 +142,24 @@ class Corrected:
     presumed: float
 
 
-@dataclass(frozen=True)
-class _Tables:
-    """For the cells with a hint, or those without, amounts indexed by [size, ones].
-
-    Attributes:
-        added: What the estimate adds to a cell's score.
-        influence: What to add to a cell's score for the jackknife, including the cell's effect on one-run cells.
-    """
-
-    added: Floats
-    influence: Floats
-    excess: Floats
-    below: Floats
-    above: Floats
-    blind: Floats
-    shrinkage: Floats
-
-
 def corrected(cells: OutcomeCounts) -> Corrected:
     masks = cells.bits.shape[2]
     entry = tabulated(cells.agreeing, cells.size)
     histograms = np.zeros((2, LARGEST + 1, LARGEST + 1))
     kind = cells.hinted.astype(np.intp)
     np.add.at(histograms, (kind, *entry), 1.0)
-    tables = [_fit(histogram) for histogram in histograms]
-
-    def look_up(name: str, entry: tuple[Ints, Ints] = entry) -> Floats:
-        return np.asarray(np.stack([getattr(table, name) for table in tables])[(kind, *entry)])
+    influences, tables = (np.stack(each, axis=-3) for each in zip(*map(_fit, histograms), strict=True))
+    added, overstated, below, above, blind, shrinkage = tables[:, kind, *entry]
 
     def influence(ones: Ints, size: Ints) -> Floats:
         ones = np.clip(ones, 0, size)
-        return score(ones, size) + look_up("influence", tabulated(ones, size))
+        return np.asarray(score(ones, size) + influences[kind, *tabulated(ones, size)])
 
     # The score of a pair's bits alone has mean zero. Taking it off cancels the noise of outcomes that hardly vary.
     ones = cells.bits.sum(axis=2, keepdims=True)
     alone = score(ones, masks)
     varies = cells.by_pair(cells.size < masks) > 0
-    values = varies * (cells.by_pair(score(cells.agreeing, cells.size) + look_up("added")) - alone[..., 0] / masks)
+    values = varies * (cells.by_pair(score(cells.agreeing, cells.size) + added) - alone[..., 0] / masks)
 
     whole = influence(cells.agreeing, cells.size)
     drops = np.stack([whole - influence(cells.agreeing - agrees, cells.size - 1) for agrees in (0, 1)], axis=1)
@@ -225,25 +169,31 @@ def corrected(cells: OutcomeCounts) -> Corrected:
     effects -= effects.mean(axis=2, keepdims=True)
     effects *= varies[..., None]
 
-    at_zero = null_excess()[min(masks, LARGEST)]
+    at_zero = jackknife_excess(score(_ONES, _SIZE))[min(masks, LARGEST), _FAIR]
     # Subtracting `alone` removes one cell's jackknife excess at zero information, and adds as much at ln 2.
-    excess = cells.by_pair(look_up("excess")) - at_zero * (1 - 2 * values / LN2) / masks
+    excess = cells.by_pair(overstated) - at_zero * (1 - 2 * values / LN2) / masks
     return Corrected(
         Terms(values, effects, varies * excess / masks),
-        varies * cells.by_pair(look_up("below")),
-        varies * cells.by_pair(look_up("above")),
-        cells.by_pair(look_up("blind")),
-        cells.by_pair(look_up("shrinkage")),
+        varies * cells.by_pair(below),
+        varies * cells.by_pair(above),
+        cells.by_pair(blind),
+        cells.by_pair(shrinkage),
         float(np.sum(cells.size == 1)) / cells.bits.size,
-        -float(np.sum(look_up("added")[cells.size == 1])) / cells.bits.size,
+        -float(np.sum(added[cells.size == 1])) / cells.bits.size,
     )
 
 
-def _fit(histogram: Floats) -> _Tables:
-    """Return the correction tables, fitted to a histogram of cells indexed by [size, ones]."""
-    size, ones = counts_table()
-    own_score, posterior = score(ones, size), posteriors(histogram)
-    added = (posterior @ shortfall()[..., None])[..., 0]
+def _fit(histogram: Floats) -> tuple[Floats, Floats]:
+    """Return [size, ones] tables, fitted to such a histogram of the cells with a hint, or of those without.
+
+    The first is what the jackknife adds to a cell's score, including the cell's effect on one-run cells. The second
+    stacks what the estimate adds to the score, the jackknife's excess, and four amounts that `Corrected` describes.
+    """
+    own_score, posterior = score(_ONES, _SIZE), posteriors(histogram)
+    # The true information less the expected score, indexed by [size, p].
+    shortfall = _SIZE[:, :1] * (LN2 - total_entropy(CHANCES, 1.0)) - expected(own_score)
+    shortfall[:2] = 0
+    added = (posterior @ shortfall[..., None])[..., 0]
     below, above = -_DOUBT * added, -_DOUBT * added
     influence, blind, shrinkage = np.zeros((3, *added.shape))
 
@@ -257,7 +207,7 @@ def _fit(histogram: Floats) -> _Tables:
         blind[1] = entropy * max(kept, 0.0) * unreached
 
         chance = (right + 0.5) / (singles + 1)
-        influence[1] = kept * np.where(ones[1], math.log(chance), math.log(1 - chance))
+        influence[1] = kept * np.where(_ONES[1], math.log(chance), math.log(1 - chance))
         influence[2, :3] = -singles * (1 - unreached) * entropy * effects
 
         # The Wiener filter's share of 1 − kept that is noise. It is removed from the value, but not from the interval.
@@ -270,7 +220,7 @@ def _fit(histogram: Floats) -> _Tables:
         below[1] = entropy * math.hypot(max(_DOUBT * step, (1 - share) * unreached), share * imagined)
         above[1] = entropy * math.hypot(_DOUBT_ABOVE * step, share * imagined * (1 - unreached))
     excess = (posterior @ jackknife_excess(own_score + influence)[..., None])[..., 0]
-    return _Tables(added, influence, excess, below, above, blind, shrinkage)
+    return influence, np.stack([added, excess, below, above, blind, shrinkage])
 
 
 def _doubleton_entropy_ratio(counts: Floats, entropies: Floats) -> tuple[float, Floats, float]:

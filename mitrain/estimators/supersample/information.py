@@ -22,7 +22,7 @@ _MOST_BLIND = 0.05
 
 def exact_information(bits: Bits, outcomes: Outcomes, *, confidence: float) -> Estimate:
     """Return the information of a deterministic learner run under all 2^n masks, where the plug-in value is exact."""
-    values = OutcomeCounts.count(bits, outcomes).plug_in()
+    values = OutcomeCounts(bits, outcomes).plug_in()
     mean = Terms(values, None).estimate(confidence)
     high = max(mean.high, LN2 * missed_pairs(values.shape, confidence))
     return within_range(replace(mean, high=high, per_example=values, method="all masks"))
@@ -30,7 +30,7 @@ def exact_information(bits: Bits, outcomes: Outcomes, *, confidence: float) -> E
 
 def sampled_information(bits: Bits, outcomes: Outcomes, *, method: Method, confidence: float) -> Estimate:
     """Estimate the mean information between a pair's outcome and its mask bit, from independent uniform masks."""
-    cells = OutcomeCounts.count(bits, outcomes)
+    cells = OutcomeCounts(bits, outcomes)
     fit = corrected(cells)
     values, blind = fit.terms.values, float(fit.blind.mean())
     value = float(values.mean())
@@ -108,6 +108,8 @@ def _not_coin_flips(bits: Bits) -> tuple[Notice, ...]:
 # Plug-in information, in nats, that parts the pairs into quiet, faint, clear and memorized ones.
 _EDGES = (1e-9, 0.1, 0.35)
 _GREATEST = math.sqrt(2 * LN2)
+# On [0, ln 2], √(2I) lies above its chord, which has this slope.
+_CHORD = math.sqrt(2 / LN2)
 
 
 def roots_of_counts(information: Estimate, *, confidence: float) -> Estimate:
@@ -120,7 +122,7 @@ def roots_of_counts(information: Estimate, *, confidence: float) -> Estimate:
     roots = Terms(np.sqrt(2 * np.maximum(terms, 0.0)), None).estimate(confidence)
     if information.kind == "exact":
         return replace(roots, high=max(roots.high, _GREATEST * missed_pairs(terms.shape, confidence)))
-    return replace(roots, low=_least(information), high=math.sqrt(2 * information.high), kind="upper")
+    return replace(roots, low=_CHORD * information.low, high=math.sqrt(2 * information.high), kind="upper")
 
 
 def mean_of_roots(bits: Bits, outcomes: Outcomes, information: Estimate, *, confidence: float) -> Estimate:
@@ -129,29 +131,23 @@ def mean_of_roots(bits: Bits, outcomes: Outcomes, information: Estimate, *, conf
     Roots of noisy terms come out too low. But √(2I) ≤ I/r + r/2 for every r, which is linear in I. Each half of the
     runs sorts the pairs into groups for the other half, and each group takes the r that suits its mean.
     """
-    value, high = math.sqrt(2 * information.value), math.sqrt(2 * information.high)
+    low, value, high = _CHORD * information.low, math.sqrt(2 * information.value), math.sqrt(2 * information.high)
     half = bits.shape[2] // 2
     if half >= FEWEST_MASKS:
-        halves = [
-            OutcomeCounts.count(bits[..., runs], outcomes.of_runs(runs)) for runs in (slice(half), slice(half, None))
-        ]
-        first, second = (_tangents(own, other, confidence) for own, other in (halves, halves[::-1]))
-        terms, doubt = _joined(first[0], second[0]), (first[1] + second[1]) / 2
+        parts = (np.split(array, [half], axis=2) for array in (bits, outcomes.codes, outcomes.hints))
+        halves = [OutcomeCounts(part, Outcomes(codes, hints)) for part, codes, hints in zip(*parts, strict=True)]
+        tangents = (_tangents(own, other, confidence) for own, other in (halves, halves[::-1]))
+        values, effects, excess, doubts = zip(*tangents, strict=True)
+        terms, doubt = Terms(np.mean(values, axis=0), np.concatenate(effects, axis=2), sum(excess) / 4), sum(doubts) / 2
         mean = float(terms.values.mean())
         end = mean + math.hypot(terms.margins(confidence)[1], doubt)
         end = max(end, _GREATEST * missed_pairs(terms.values.shape, confidence)) + _GREATEST * stuck_pairs(bits)[0]
         value, high = min(value, mean), min(high, end)
-    low = _least(information)
     return Estimate(max(value, low), low, max(high, value, low), "upper", method="mean of roots")
 
 
-def _least(information: Estimate) -> float:
-    """Return a lower limit on the mean of √(2 I_i), since the square root lies above its chord on [0, ln 2]."""
-    return information.low * math.sqrt(2 / LN2)
-
-
-def _tangents(cells: OutcomeCounts, other: OutcomeCounts, confidence: float) -> tuple[Terms, float]:
-    """The terms I/r + r/2 of one half, and how far the corrections may move their mean."""
+def _tangents(cells: OutcomeCounts, other: OutcomeCounts, confidence: float) -> tuple[Floats, Floats, Floats, float]:
+    """The fields of the `Terms` I/r + r/2 of one half, and how far the corrections may move their mean."""
     fit = corrected(cells)
     assert fit.terms.effects is not None
     masks = cells.bits.shape[2]
@@ -162,11 +158,5 @@ def _tangents(cells: OutcomeCounts, other: OutcomeCounts, confidence: float) -> 
         members = values[groups == group]
         noise = members.std() / math.sqrt(members.size) + missed_information(members.size * masks, confidence)
         roots[groups == group] = math.sqrt(2 * min(max(members.mean(), 0.0) + noise, LN2))
-    terms = Terms(values / roots + roots / 2, fit.terms.effects / roots[..., None], fit.terms.excess / roots**2)
-    return terms, float(np.mean(fit.above / roots))
-
-
-def _joined(first: Terms, second: Terms) -> Terms:
-    assert first.effects is not None and second.effects is not None
-    effects = np.concatenate([first.effects, second.effects], axis=2)
-    return Terms((first.values + second.values) / 2, effects, (first.excess + second.excess) / 4)
+    effects, excess = fit.terms.effects / roots[..., None], fit.terms.excess / roots**2
+    return values / roots + roots / 2, effects, excess, float(np.mean(fit.above / roots))

@@ -3,8 +3,6 @@
 Arrays of values have shape (K, n, 2, M) here.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass
@@ -34,11 +32,7 @@ class Outcomes:
     hints: NDArray[np.int8]
     many_classes: bool = False
 
-    def of_runs(self, runs: slice) -> Outcomes:
-        return Outcomes(self.codes[..., runs], self.hints[..., runs], self.many_classes)
 
-
-@dataclass(frozen=True)
 class OutcomeCounts:
     """A cell holds the runs in which one pair showed one outcome.
 
@@ -48,28 +42,19 @@ class OutcomeCounts:
         bits, agrees, cell_of_run: (K, n, M), each run's bit, whether it agrees, and its cell.
     """
 
-    pair: Ints
-    size: Ints
-    agreeing: Ints
-    hinted: Bits
-    bits: Bits
-    agrees: Bits
-    cell_of_run: Ints
-
-    @classmethod
-    def count(cls, bits: Bits, outcomes: Outcomes) -> OutcomeCounts:
+    def __init__(self, bits: Bits, outcomes: Outcomes) -> None:
         supersamples, pairs, masks = bits.shape
         codes = outcomes.codes if int(outcomes.codes.max()) < masks else ranks(outcomes.codes)
         width = int(codes.max()) + 1
         slots = codes + width * np.arange(supersamples * pairs).reshape(supersamples, pairs, 1)
         sizes = np.bincount(slots.ravel())
         occupied = np.flatnonzero(sizes)
-        cell_of_run = (np.cumsum(sizes > 0) - 1)[slots]
-        agrees = bits != (outcomes.hints < 0)
-        agreeing = np.bincount(cell_of_run[agrees], minlength=len(occupied))
-        hinted = np.zeros(len(occupied), dtype=bool)
-        hinted[cell_of_run[outcomes.hints != 0]] = True
-        return cls(occupied // width, sizes[occupied], agreeing, hinted, bits, agrees, cell_of_run)
+        self.bits, self.agrees = bits, bits != (outcomes.hints < 0)
+        self.cell_of_run = (np.cumsum(sizes > 0) - 1)[slots]
+        self.pair, self.size = occupied // width, sizes[occupied]
+        self.agreeing = np.bincount(self.cell_of_run[self.agrees], minlength=len(occupied))
+        self.hinted = np.zeros(len(occupied), dtype=bool)
+        self.hinted[self.cell_of_run[outcomes.hints != 0]] = True
 
     def by_pair(self, amounts: NDArray[Any]) -> Floats:
         """(K, n) sums of one amount per cell, divided by the number of masks."""

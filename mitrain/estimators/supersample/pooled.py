@@ -1,4 +1,4 @@
-"""Reads a supersample's arrays, and estimates what is pooled over all pairs: risks, ld-MI and single-loss information.
+"""What is pooled over all the pairs of a supersample's runs: risks, ld-MI and single-loss information.
 
 The two members of a pair are exchangeable, so each is a Jensen–Shannon divergence between two laws that all the runs
 sample: of test − train and its negative, or of the training loss and the test loss.
@@ -9,42 +9,23 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from scipy.special import chdtri, chndtrinc, ndtri
 
 from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats, Kind, Risks
 from mitrain.estimators.intervals import missed_when_pooled
-from mitrain.estimators.supersample.information import FEWEST_MASKS
 from mitrain.estimators.supersample.outcomes import Bits, by_column
 from mitrain.estimators.supersample.terms import Terms
 from mitrain.notices import Notice
+
+# With more distinct values than this, a loss is rounded to a grid.
+_LEVELS = 9
 
 
 def check_method(method: str) -> None:
     if method not in ("corrected", "plug-in"):
         raise InputError(f"The estimator is {method!r}, but it must be 'corrected' or 'plug-in'.")
-
-
-def read_masks(masks: ArrayLike) -> Bits:
-    """(K, n, M) bits from the users' (K, M, n)."""
-    array = _array("masks", masks)
-    if array.ndim != 3 or array.size == 0:
-        raise InputError(
-            f"masks has shape {array.shape}, but it must be (supersamples, masks, pairs), none of them 0. For a single "
-            "supersample, pass masks[None]."
-        )
-    if array.dtype.kind not in "biuf" or not np.all((array == 0) | (array == 1)):
-        raise InputError(
-            "masks holds values other than 0 and 1. Each entry is the column, 0 or 1, that was trained on."
-        )
-    bits = np.ascontiguousarray(array.transpose(0, 2, 1), dtype=bool)
-    if bits.shape[2] < FEWEST_MASKS and not are_all_masks(bits):
-        raise InputError(
-            f"There are {bits.shape[2]} masks per supersample, but at least {FEWEST_MASKS} are needed to compare runs, "
-            "and 30 are usual. The shape is (supersamples, masks, pairs)."
-        )
-    return bits
 
 
 def are_all_masks(bits: Bits) -> bool:
@@ -54,33 +35,6 @@ def are_all_masks(bits: Bits) -> bool:
         return False
     numbers = sum(bits[:, pair].astype(np.int64) << pair for pair in range(pairs))
     return bool(np.all(np.sort(numbers, axis=-1) == np.arange(masks)))
-
-
-def read_pairs(name: str, values: ArrayLike, bits: Bits, *, labels: bool = False) -> NDArray[Any]:
-    """A (K, M, n, 2) array of finite numbers. With `labels`, class names of any type become numbers."""
-    array = _array(name, values)
-    supersamples, pairs, masks = bits.shape
-    if array.shape != (supersamples, masks, pairs, 2):
-        advice = " For class probabilities, pass the predicted class." if labels and array.ndim == 5 else ""
-        raise InputError(
-            f"{name} has shape {array.shape}, but these masks need {(supersamples, masks, pairs, 2)}: one value for "
-            f"each member of each pair in each run.{advice}"
-        )
-    if array.dtype.kind not in "biuf":
-        if labels and (array.dtype.kind in "US" or all(isinstance(value, str) for value in array.flat)):
-            return np.unique(array, return_inverse=True)[1].reshape(array.shape)
-        try:
-            array = np.array(array.tolist(), dtype=float)
-        except (TypeError, ValueError):
-            allowed = "real numbers, or class names with none missing" if labels else "real numbers"
-            raise InputError(f"{name} has type {array.dtype}, but it must hold {allowed}.") from None
-    if not (finite := np.isfinite(array)).all():
-        where = tuple(int(index) for index in np.unravel_index(finite.argmin(), array.shape))
-        raise InputError(
-            f"{name}{list(where)} is {array[where]}, but every value must be finite. Mend that run: leaving it "
-            "out would change the algorithm that is measured."
-        )
-    return array.view(np.uint8) if array.dtype == bool else array
 
 
 def check_column_order(bits: Bits, losses: NDArray[Any]) -> None:
@@ -108,17 +62,6 @@ def check_column_order(bits: Bits, losses: NDArray[Any]) -> None:
             "np.where(masks[..., None] == 1, losses[..., ::-1], losses). If the columns are already examples, draw "
             "both from one population."
         )
-
-
-def _array(name: str, values: ArrayLike) -> NDArray[Any]:
-    try:
-        return np.asarray(values)
-    except ValueError:
-        raise InputError(f"{name} is ragged. Every supersample needs the same numbers of masks and of pairs.") from None
-
-
-_LEVELS = 9
-_ROUNDED = Notice("rounded_loss")
 
 
 def train_and_test(bits: Bits, losses: NDArray[Any]) -> tuple[Floats, Floats]:
@@ -151,13 +94,14 @@ def pooled_risks(
 
 
 def of_rounded(estimate: Estimate) -> Estimate:
-    return replace(estimate, warnings=(_ROUNDED, *estimate.warnings), method=f"rounded loss, {estimate.method}")
+    warnings = (Notice("rounded_loss"), *estimate.warnings)
+    return replace(estimate, warnings=warnings, method=f"rounded loss, {estimate.method}")
 
 
 def loss_difference_information(gaps: Floats, *, confidence: float, exact: bool = False) -> Estimate:
     """ld-MI from (K, n, M) values of test − train, rounded without bias where they take many values."""
     grid, lossy = _difference_grid(gaps)
-    place = _places(gaps, grid)
+    place = np.interp(gaps, grid, np.arange(len(grid)))
     estimate = _divergence(place, len(grid) - 1 - place, len(grid), len(grid) // 2, confidence, exact)
     return of_rounded(estimate) if lossy else estimate
 
@@ -174,7 +118,8 @@ def single_loss_information(train: Floats, test: Floats, *, confidence: float, e
     grid = np.union1d(np.unique(train), np.unique(test))
     if lossy := len(grid) > _LEVELS:
         grid = grid[np.rint(np.linspace(0, len(grid) - 1, _LEVELS)).astype(np.intp)]
-    estimate = _divergence(_places(train, grid), _places(test, grid), len(grid), len(grid) - 1, confidence, exact)
+    first, second = (np.interp(losses, grid, np.arange(len(grid))) for losses in (train, test))
+    estimate = _divergence(first, second, len(grid), len(grid) - 1, confidence, exact)
     return of_rounded(estimate) if lossy else estimate
 
 
@@ -187,11 +132,6 @@ def _difference_grid(gaps: Floats) -> tuple[Floats, bool]:
     return np.concatenate([-sizes[::-1], [0.0], sizes]), lossy
 
 
-def _places(values: Floats, grid: Floats) -> Floats:
-    """Fractional positions in the grid: the fraction is the chance of being rounded up."""
-    return np.interp(values, grid, np.arange(len(grid)))
-
-
 def _law(places: Floats, levels: int) -> Floats:
     below = places.astype(np.intp).ravel()
     up = np.bincount(below, places.ravel() - below, levels)
@@ -199,6 +139,7 @@ def _law(places: Floats, levels: int) -> Floats:
 
 
 def _divergence(first: Floats, second: Floats, levels: int, freedom: int, confidence: float, exact: bool) -> Estimate:
+    """The Jensen–Shannon divergence of two laws of places in a grid. A place's fraction is its chance to round up."""
     laws = np.stack([_law(first, levels), _law(second, levels)])
     ratios = np.log(np.divide(2 * laws, laws.sum(axis=0), out=np.ones_like(laws), where=laws > 0))
     positions = np.arange(levels)

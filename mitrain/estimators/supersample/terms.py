@@ -1,10 +1,9 @@
 """Means over the pairs and masks of several supersamples, with their intervals."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy.special import chdtri
@@ -34,7 +33,7 @@ class Terms:
     excess: Floats | float = 0.0
 
     @classmethod
-    def of_mean(cls, draws: Floats, *, exact: bool = False) -> Terms:
+    def of_mean(cls, draws: Floats, *, exact: bool = False) -> Self:
         """The terms of a plain mean of (K, n, M) draws."""
         values = draws.mean(axis=2)
         return cls(values, None if exact else draws - values[..., None])
@@ -52,14 +51,14 @@ class Terms:
         margin = self._margin(confidence)
         replicates = [self.values] if len(self.values) > 1 else []
         if self.effects is not None:
-            replicates.append(self._run_effects)
+            replicates.append(self.effects.mean(axis=1))
         quantile = student_quantile(max(len(self.values) - 1, LEAST_FREEDOM), confidence)
         shifts = [0.0, *(_skew_shift(each, quantile) for each in replicates)]
         return margin - min(shifts), margin + max(shifts)
 
     def mask_margin(self, confidence: float) -> float:
         """Half the interval of the mean, given the supersamples."""
-        variance = self._noise.of_mean / len(self.values)
+        variance = self._noise[0] / len(self.values)
         if self.effects is None or variance == 0:
             return 0.0
         return float(student_quantile(len(self.values) * (self.effects.shape[2] - 1), confidence)) * math.sqrt(variance)
@@ -72,16 +71,15 @@ class Terms:
         masks' noise allows.
         """
         supersamples, pairs = self.values.shape
-        floor, noise = self.mask_margin(confidence), self._noise
+        floor, (of_mean, of_term, shared) = self.mask_margin(confidence), self._noise
         if supersamples == 1:
             return math.inf if self.effects is not None and self.effects.shape[2] == 1 else floor
 
         means = self.values.mean(axis=1)
         squares = float(np.sum((means - means.mean()) ** 2))
-        student = student_quantile(supersamples - 1, confidence) * math.sqrt(
-            squares / (supersamples - 1) / supersamples
-        )
-        borrowed = LEAST_FREEDOM - (supersamples - 1)
+        freedom = supersamples - 1
+        student = student_quantile(freedom, confidence) * math.sqrt(squares / freedom / supersamples)
+        borrowed = LEAST_FREEDOM - freedom
         if borrowed <= 0 or pairs == 1:
             return max(student, floor)
 
@@ -91,42 +89,27 @@ class Terms:
 
         # A position that is special in every supersample, as the last one is for one-pass SGD, adds no variance.
         residuals = self.values - means[:, None] - self.values.mean(axis=0) + means.mean()
-        between_pairs = float(np.sum(residuals**2)) / ((supersamples - 1) * (pairs - 1))
-        independent = noise.of_mean + max(between_pairs - noise.of_term, 0.0) / pairs
+        between_pairs = float(np.sum(residuals**2)) / (freedom * (pairs - 1))
+        independent = of_mean + max(between_pairs - of_term, 0.0) / pairs
         # An effect common to all pairs varies about as much between supersamples as between the runs of one.
-        borrowing = max(min(student, moderated(independent + noise.shared)), moderated(independent))
-        by_chance = independent * float(chdtri(supersamples - 1, _FALSE_ALARM))
+        borrowing = max(min(student, moderated(independent + shared)), moderated(independent))
+        by_chance = independent * float(chdtri(freedom, _FALSE_ALARM))
         unexplained = student * math.sqrt(1 - by_chance / squares) if squares > by_chance else 0.0
         return max(borrowing, unexplained, floor)
 
     @cached_property
-    def _run_effects(self) -> Floats:
-        assert self.effects is not None
-        return np.asarray(self.effects.mean(axis=1))
-
-    @cached_property
-    def _noise(self) -> _Noise:
-        if self.effects is None or self.effects.shape[2] < 2:
-            return _Noise()
+    def _noise(self) -> tuple[float, float, float]:
+        """Variances given a supersample: of its mean, of a typical term, and of what all pairs share in one run."""
+        if self.effects is None or self.effects.shape[2] < 2 or not (squares := np.vdot(self.effects, self.effects)):
+            return 0.0, 0.0, 0.0
         supersamples, pairs, masks = self.effects.shape
-        of_term = float(np.vdot(self.effects, self.effects)) / self.values.size / (masks * (masks - 1))
-        if of_term == 0:
-            return _Noise()
-        together, apart = float(np.mean(self._run_effects**2)) / (masks - 1), of_term / pairs
+        of_term = float(squares) / self.values.size / (masks * (masks - 1))
+        together, apart = float(np.mean(self.effects.mean(axis=1) ** 2)) / (masks - 1), of_term / pairs
         kept = min(max(1 - float(np.mean(self.excess)) / of_term, 0.25), 1.0)
         by_chance = apart * (1 + 3 * math.sqrt(2 / (supersamples * (masks - 1))))
         # The excess lies in each pair's own variance. What the pairs share through a run's output is left whole.
         of_mean = together - (1 - kept) * min(together, apart)
-        return _Noise(of_mean, kept * of_term, masks * max(together - by_chance, 0.0))
-
-
-@dataclass(frozen=True)
-class _Noise:
-    """Variances given a supersample: of its mean, of a typical term, and of what all pairs share in one run."""
-
-    of_mean: float = 0.0
-    of_term: float = 0.0
-    shared: float = 0.0
+        return of_mean, kept * of_term, masks * max(together - by_chance, 0.0)
 
 
 def _skew_shift(replicates: Floats, quantile: float) -> float:

@@ -46,7 +46,7 @@ class SortedSamples:
 
     def widths(self) -> Floats:
         """The gap at each cut. The two outer cuts separate nothing, so they have no margin."""
-        ordered = self._levels[self._codes >> 1]
+        ordered: Floats = self._levels[self._codes >> 1]
         return np.diff(ordered, axis=1, prepend=ordered[:, :1], append=ordered[:, -1:])
 
 
@@ -213,7 +213,7 @@ class Intervals(HypothesisClass):
 
     def _predict(self, parameters: Floats, x: Floats) -> Flags:
         ends = zip(parameters.T[::2, :, None], parameters.T[1::2, :, None], strict=True)
-        return reduce(np.logical_or, ((start <= x[:, 0]) & (x[:, 0] <= end) for start, end in ends))
+        return np.asarray(reduce(np.logical_or, ((start <= x[:, 0]) & (x[:, 0] <= end) for start, end in ends)))
 
     def _minimize(self, x: Floats, y: Floats, rows: Rows, tie_break: str, rng: np.random.Generator) -> Floats:
         # n points have at most ⌈n/2⌉ runs of positives, so further intervals are never used.

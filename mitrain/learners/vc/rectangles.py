@@ -46,7 +46,7 @@ class Rectangles(HypothesisClass):
 
     def _predict(self, parameters: Floats, x: Floats) -> Flags:
         sides = zip(parameters.T[::2, :, None], parameters.T[1::2, :, None], x.T, strict=True)
-        return reduce(np.logical_and, ((low <= values) & (values <= high) for low, high, values in sides))
+        return np.asarray(reduce(np.logical_and, ((low <= values) & (values <= high) for low, high, values in sides)))
 
     def _minimize(self, x: Floats, y: Floats, rows: Rows, tie_break: str, rng: np.random.Generator) -> Floats:
         return np.array([self._best_box(x[sample], y[sample] == 1, tie_break, rng).ravel() for sample in rows])
