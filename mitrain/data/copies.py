@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from numbers import Integral
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,8 @@ _COPIED_SHARE = 0.01
 _FALSE_ALARM, _MANY = 1e-4, 10
 # Rows that vary in more columns than this, a one-hot block counting as one, do not repeat by chance.
 _MOST_COLUMNS = 500
+# An audit looks for copies when it chooses groups, and again in its checks.
+_ROW_CODES: WeakKeyDictionary[Table, Positions] = WeakKeyDictionary()
 UNREADABLE = (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError)
 
 
@@ -90,8 +93,10 @@ def _equal_rows(data: Any, table: Table) -> Positions:
 
 def _copies(table: Table) -> Positions | None:
     """Return a number for each row, equal for copies, if examples share far more rows than chance explains."""
-    codes, least = _equal_rows(table.data, table), max(_COPIED_SHARE * table.n_rows, 1)
-    if _repeats(table, codes) < least:
+    if table not in _ROW_CODES:
+        _ROW_CODES[table] = _equal_rows(table.data, table)
+    codes, least = _ROW_CODES[table], max(_COPIED_SHARE * table.n_rows, 1)
+    if codes.max(initial=0) + 1 > table.n_rows - least or _repeats(table, codes) < least:
         return None
     _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
     columns = (column[firsts] for part in parts_of(table.data) for column in columns_of(part))
