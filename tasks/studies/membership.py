@@ -173,7 +173,8 @@ def labels() -> None:
                 .rows()
                 .sort_values("row")["label_issue"]
             )
-            held_out = cross_val_predict(clone(learner), X, noisy, cv=5, method="predict_proba")
+            seeded = clone(learner).set_params(**{key: 0 for key in learner.get_params() if key == "random_state"})
+            held_out = cross_val_predict(seeded, X, noisy, cv=5, method="predict_proba")
             theirs = -get_label_quality_scores(noisy, held_out)
             cells.append(" v ".join(f"{average_precision_score(flipped, x):.3f}" for x in (ours, theirs)))
         rows.append([table, *cells])
