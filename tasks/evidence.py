@@ -4,16 +4,14 @@
     python -m tasks.evidence TEXT ...    reruns those that contain any TEXT
 
 In the page, a command stands in a comment, ``<!-- run: COMMAND -->``. All that follows it, up to ``<!-- end -->``, is
-replaced by what the command prints, which must be Markdown, and by a line on when and where it ran. A command that
+replaced by what the command prints, which must be Markdown, and by a line with its CPU time, the processor and the commit. A command that
 fails leaves its old output in place.
 """
 
 from __future__ import annotations
 
 import argparse
-import datetime
 import os
-import platform
 import re
 import shlex
 import subprocess
@@ -26,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "evidence.md"
 BLOCK = re.compile(r"<!-- run: (?P<command>.+?) -->\n.*?<!-- end -->", re.DOTALL)
 
-SECONDS = re.compile(r"took ([\d,]+) CPU seconds")
+SECONDS = re.compile(r"`: ([\d,]+) CPU s,")
 
 
 class CommandError(Exception):
@@ -57,8 +55,7 @@ def measure(command: str) -> str:
     seconds = after.children_user + after.children_system - before.children_user - before.children_system
     return (
         f"<!-- run: {command} -->\n\n{result.stdout.strip()}\n\n"
-        f"*`{command}` took {seconds:,.0f} CPU seconds on {datetime.date.today()}, at commit {commit}. "
-        f"{get_cpu_info()['brand_raw']}, {platform.system()}, Python {platform.python_version()}.*\n\n<!-- end -->"
+        f"*`{command}`: {seconds:,.0f} CPU s, {get_cpu_info()['brand_raw']}, commit {commit}.*\n\n<!-- end -->"
     )
 
 

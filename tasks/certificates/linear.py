@@ -22,7 +22,8 @@ def cases() -> Iterator[tuple[str, str, tuple[Any, Any], dict[str, Any]]]:
     pixels, digits = load_digits(return_X_y=True)
     data = pixels / 16, digits
     yield "digits", "defaults", data, {}
-    yield "digits", "Laplace", data, {"posterior": "laplace"}
+    yield "digits", "Laplace, diagonal curvature", data, {"posterior": LaplacePosterior(curvature="diagonal")}
+    yield "digits", "Laplace, Kronecker axes", data, {"posterior": "laplace"}
     yield "digits", "Laplace, modes by Entropy-SGD", data, {"posterior": ENTROPY_SGD}
     yield "digits", "private prior", data, {"prior": "private"}
     yield "digits", "learnt prior", data, {"prior": "learnt"}

@@ -4,15 +4,12 @@ python -m tasks.studies.membership attack [--store DIR]   # against the publishe
 python -m tasks.studies.membership honesty                # learners that reveal nothing, or have a known ε
 python -m tasks.studies.membership labels                 # flipped labels; needs cleanlab
 python -m tasks.studies.membership noise                  # DP-SGD; needs the privacy extra
-python -m tasks.studies.membership cost
 """
 
 from __future__ import annotations
 
 import argparse
 import math
-import time
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +18,7 @@ from sklearn import datasets, ensemble
 from sklearn.base import clone, is_classifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, roc_curve
-from sklearn.model_selection import KFold, cross_val_predict
+from sklearn.model_selection import cross_val_predict
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import scale
@@ -29,10 +26,7 @@ from threadpoolctl import threadpool_limits
 
 import mitrain
 from mitrain.analysis.membership import measure_membership
-from mitrain.data.learner import Output
-from mitrain.data.losses import Loss, Scorer
 from mitrain.data.predictions import CERTAIN
-from mitrain.data.sources import Table
 from mitrain.estimators.membership import Attack, MembershipTable
 from mitrain.findings import Findings
 from mitrain.learners import NoisyGD, TorchSGD
@@ -221,52 +215,12 @@ def noise() -> None:
     save(figure, "membership")
 
 
-def seconds(work, *arguments, **options) -> float:
-    start = time.process_time()
-    work(*arguments, **options)
-    return time.process_time() - start
-
-
-def cost() -> None:
-    """CPU time. Scoring is timed on one model, with and without scores, and counted once for each run."""
-    wide = datasets.make_classification(30_000, 20, random_state=0)
-    forest = ensemble.RandomForestClassifier
-    rows = []
-    for learner, data, options in ((forest(20), digits(), {"n": 0.5}), (forest(3), wide, {"n": 0.9, "budget": 10})):
-        mitrain.audit(learner, tuple(part[:100] for part in data), budget=10, n_jobs=1)
-        start = time.process_time()
-        runs = (report := mitrain.audit(learner, data, n_jobs=1, **options)).runs
-        whole = time.process_time() - start
-        attacking = seconds(measure_membership, runs, Findings(confidence=0.95, information=dict(report.information)))
-        model = Output.of(clone(learner).fit(*(part[: runs.setup.n] for part in data)))
-        scorer = Scorer(Loss("zero_one"), Table(data), whole_population=True)
-        bare, scored = (min(seconds(scorer, model, data, flag) for _ in range(10)) for flag in (False, True))
-        recording = (scored - bare) * runs.memberships().member[..., 0].size
-        name = f"{learner.n_estimators} trees on {len(data[1]):,} rows, n = {options['n']}"
-        rows.append([name, whole, attacking, recording])
-    print_table(["Audit", "CPU seconds", "Of those, attacking", "Recording scores"], rows)
-    folds = KFold(10, shuffle=True, random_state=0).split(wide[0])
-    loop = sum(seconds(lambda k=k: clone(learner).fit(wide[0][k], wide[1][k]).predict(wide[0])) for k, _ in folds)
-    print(f"\nThe last one's bare fits and predictions take {loop:.2f} s.")
-
-    rng = np.random.default_rng(0)
-    masks = rng.integers(2, size=(1, 150, 50_000), dtype=np.uint8)
-    scores = rng.standard_normal((*masks.shape, 2), np.float32) + (masks[..., None] == np.arange(2))
-    runs = mitrain.Runs.from_arrays(masks, scores < 0, scores=scores)
-    del scores
-    information = {"e_cmi": mitrain.Estimate(0.5, 0.4, 0.6, "estimate")}
-    tracemalloc.start()
-    took = seconds(measure_membership, runs, Findings(confidence=0.95, information=information))
-    peak = tracemalloc.get_traced_memory()[1] / 1e6
-    print(f"On 150 runs × 100,000 rows, the attack takes {took:.1f} s, and {peak:.0f} MB beyond the runs.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("study", choices=["attack", "honesty", "labels", "noise", "cost"])
+    parser.add_argument("study", choices=["attack", "honesty", "labels", "noise"])
     parser.add_argument("--store")
     options = parser.parse_args()
-    studies = {"honesty": honesty, "labels": labels, "noise": noise, "cost": cost}
+    studies = {"honesty": honesty, "labels": labels, "noise": noise}
     with threadpool_limits(1):
         studies.get(options.study, lambda: attack(options.store))()
 
