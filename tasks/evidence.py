@@ -4,8 +4,8 @@
     python -m tasks.evidence TEXT ...    reruns those that contain any TEXT
 
 In the page, a command stands in a comment, ``<!-- run: COMMAND -->``. All that follows it, up to ``<!-- end -->``, is
-replaced by what the command prints, which must be Markdown, and by a line with its CPU time, the processor and the commit. A command that
-fails leaves its old output in place.
+replaced by what the command prints, which must be Markdown, and by a line with its CPU time, the processor and the
+commit. A command that fails leaves its old output in place.
 """
 
 from __future__ import annotations
