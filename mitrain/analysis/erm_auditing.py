@@ -11,10 +11,10 @@ import numpy as np
 
 from mitrain.analysis.auditing import analysis_options, analyze
 from mitrain.analysis.erm.consistency import search
-from mitrain.analysis.erm.fitting import ExactERM, Learner, Prior
+from mitrain.analysis.erm.fitting import ExactERM, Learner
 from mitrain.analysis.erm.problem import Problem, known_facts, make_problem
 from mitrain.analysis.erm.report import ERMReport
-from mitrain.analysis.erm.tallying import mean_seed_entropy, run_supersample, stream
+from mitrain.analysis.erm.tallying import Prior, mean_seed_entropy, run_supersample, stream
 from mitrain.arguments import failure_probability, whole
 from mitrain.catalog.theorem import Theorem
 from mitrain.data.adapters import Estimator, check_call
@@ -109,7 +109,7 @@ def audit_erm(
     facts = known_facts(problem, bernstein=bernstein, exact=exact)
     facts |= {"compression": None if compression is None else whole("compression", compression), "delta": float(delta)}
     job = ERMJob(problem, prior, whole("seed", seed, least=0))
-    design, header = _design(job, n_supersamples, n_masks), _header(job, facts, arguments)
+    design, header = _design(job, n_supersamples, n_masks), Header(_setup(job, facts, arguments))
     kept = nullcontext() if store is None else writing(store, header, Layout((design,)), job.identity(), "audit_erm")
     with kept as opened, progress() as show:
         session = Session(job, opened, n_jobs, lambda done: show(done, design.count))
@@ -178,9 +178,9 @@ def _code(learner: Learner) -> object:
     return learner.function.estimator if isinstance(learner.function, Estimator) else learner.function
 
 
-def _header(job: ERMJob, facts: dict[str, Any], arguments: dict[str, str]) -> Header:
+def _setup(job: ERMJob, facts: dict[str, Any], arguments: dict[str, str]) -> Setup:
     problem = job.problem
-    setup = Setup(
+    return Setup(
         learner=str(problem.learner),
         data=str(problem.examples),
         population="table" if isinstance(problem.examples.source, Table) else "function",
@@ -191,7 +191,6 @@ def _header(job: ERMJob, facts: dict[str, Any], arguments: dict[str, str]) -> He
         versions=library_versions(job.code()),
         arguments=arguments,
     )
-    return Header(setup)
 
 
 def _design(job: ERMJob, n_supersamples: Any, n_masks: Any) -> Tallied:

@@ -51,11 +51,14 @@ class Tally:
     prior_kl: float | None = None
 
 
+Tallies = Sequence[Tally]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class TalliedRuns(Record):
     """A `Tally` for each supersample, and as JSON the result of the consistency search, if it has finished."""
 
-    tallies: Sequence[Tally]
+    tallies: Tallies
     n_masks: int
     consistency: str | None = None
 

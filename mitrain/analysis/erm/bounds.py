@@ -16,7 +16,7 @@ from mitrain.bounds.vc import rademacher_gap
 from mitrain.catalog import ENTRIES, QUANTITIES
 from mitrain.catalog.theorem import Theorem
 from mitrain.checks.bounds import ROUNDING, refuted_by
-from mitrain.designs.tallied import TalliedRuns, Tally
+from mitrain.designs.tallied import TalliedRuns, Tallies
 from mitrain.estimate import Bound, Estimate
 from mitrain.estimators.intervals import averaged
 from mitrain.findings import Findings, Section
@@ -49,9 +49,8 @@ def erm_report(runs: Runs, findings: Findings, theorems: Sequence[Theorem]) -> E
         conclusion = joined(conclusion, Notice("erm_not_minimal"))
     elif refuted and standing == "within" and not facts.compression:
         conclusion = joined(conclusion, Notice("inconsistent_rule"))
-    positive, variance = np.mean(
-        [(tally.label_mean, tally.label_variance) for tally in record.tallies], axis=0
-    ).tolist()
+    labels = [(tally.label_mean, tally.label_variance) for tally in record.tallies]
+    positive, variance = np.mean(labels, axis=0).tolist()
     notes = {
         "erm_one_supersample": len(record.tallies) == 1 and not record.exact,
         "erm_on_table": setup.population == "table",
@@ -62,10 +61,8 @@ def erm_report(runs: Runs, findings: Findings, theorems: Sequence[Theorem]) -> E
         for name, found in findings.information.items()
         for warning in found.warnings
     ]
-    metrics = {
-        "cap": facts.cap,
-        "rademacher_complexity": rademacher if rademacher and rademacher.feeds_bounds else None,
-    }
+    complexity = rademacher if rademacher and rademacher.feeds_bounds else None
+    metrics = {"cap": facts.cap, "rademacher_complexity": complexity}
     setup = replace(setup, baseline=min(positive, 1 - positive) if binary else variance)
     return ERMReport(
         runs=replace(runs, setup=setup, deterministic=facts.is_deterministic(record.tallies)),
@@ -87,9 +84,7 @@ def erm_report(runs: Runs, findings: Findings, theorems: Sequence[Theorem]) -> E
     )
 
 
-def _rademacher(
-    facts: ERMFacts, tallies: Sequence[Tally], minimality: Minimality, confidence: float
-) -> Estimate | None:
+def _rademacher(facts: ERMFacts, tallies: Tallies, minimality: Minimality, confidence: float) -> Estimate | None:
     found = [tally.rademacher for tally in tallies if tally.rademacher is not None]
     if len(found) < len(tallies):
         return None
@@ -100,7 +95,7 @@ def _rademacher(
     return mean
 
 
-def _provide_inputs(findings: Findings, facts: ERMFacts, tallies: Sequence[Tally], minimality: Minimality) -> None:
+def _provide_inputs(findings: Findings, facts: ERMFacts, tallies: Tallies, minimality: Minimality) -> None:
     provide, train, outside = findings.provide, findings.designs["supersample"].train, Notice("outside_class")
     provide("sigma", 0.5)
     provide("delta", facts.delta)
@@ -126,9 +121,7 @@ def _provide_inputs(findings: Findings, facts: ERMFacts, tallies: Sequence[Tally
         provide("code_length", Notice("no_code"))
 
 
-def _excess(
-    facts: ERMFacts, tallies: Sequence[Tally], minimality: Minimality, train: Estimate, confidence: float
-) -> Estimate:
+def _excess(facts: ERMFacts, tallies: Tallies, minimality: Minimality, train: Estimate, confidence: float) -> Estimate:
     """Return an upper estimate of R, the output's training loss minus that of the best hypothesis in the class."""
     if facts.heuristic:
         return train
@@ -163,7 +156,7 @@ def _provide_complexities(findings: Findings, facts: ERMFacts, rademacher: Estim
     findings.provide("rademacher", complexity, *(["the function is exact on random labels"] if facts.own_class else []))
 
 
-def _provide_cap(findings: Findings, facts: ERMFacts, tallies: Sequence[Tally], above: bool) -> list[Notice]:
+def _provide_cap(findings: Findings, facts: ERMFacts, tallies: Tallies, above: bool) -> list[Notice]:
     """Let a proven or declared cap stand in for a larger CMI. Return a warning if the runs refute the declared one."""
     cap, premise, warnings = facts.proven_cap, "CMI within the cap", []
     if facts.compression and facts.cap:

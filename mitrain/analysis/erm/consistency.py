@@ -1,11 +1,9 @@
 """Searches small samples for a violation of global consistency, and shrinks the one that it finds."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -50,7 +48,7 @@ class Consistency:
     counterexample: Counterexample | None
 
     @classmethod
-    def from_json(cls, text: str) -> Consistency:
+    def from_json(cls, text: str) -> Self:
         stored = json.loads(text)
         found = stored["counterexample"]
         lists = found and {name: tuple(map(tuple, found[name])) for name in ("sample", "longer")}

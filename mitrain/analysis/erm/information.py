@@ -10,7 +10,7 @@ from scipy.special import gammaincinv
 from mitrain.analysis.erm.tallying import SEED_BITS, stream
 from mitrain.bounds.cmi import compression_cmi
 from mitrain.bounds.vc import ANY_BOUNDED_LOSS, vc_cmi
-from mitrain.designs.tallied import TalliedRuns, Tally
+from mitrain.designs.tallied import TalliedRuns, Tallies
 from mitrain.estimate import Estimate, Kind
 from mitrain.estimators.intervals import averaged
 from mitrain.estimators.supersample.cmi import evaluated_cmi, sampled_cmi
@@ -86,7 +86,7 @@ class ERMFacts:
         trusted = not (self.refuted and self.tie_break in CONSISTENT_RULES)
         return self.log_outputs if trusted and self.log_outputs is not None else math.inf
 
-    def is_deterministic(self, tallies: Sequence[Tally]) -> bool:
+    def is_deterministic(self, tallies: Tallies) -> bool:
         return self.tie_break != "random" and not any(tally.seed_entropy for tally in tallies)
 
 
@@ -130,9 +130,8 @@ def _sampled_cmi(facts: ERMFacts, record: TalliedRuns, e_cmi: Estimate, confiden
     keys, deterministic = np.array([tally.keys for tally in record.tallies]), facts.is_deterministic(record.tallies)
     # The seed's entropy is subtracted below, so the code must have room for it on top of the mask's n bits.
     bits = facts.n if deterministic else facts.n + SEED_BITS
-    cmi = sampled_cmi(
-        keys, n=bits, deterministic=deterministic, confidence=confidence, log_outputs=facts.most_log_outputs
-    )
+    most = facts.most_log_outputs
+    cmi = sampled_cmi(keys, n=bits, deterministic=deterministic, confidence=confidence, log_outputs=most)
     # The mask's bits are independent, so what the losses tell of each one adds up to at most the CMI.
     floor = min(facts.n * e_cmi.low, cmi.value if cmi.feeds_bounds else cmi.high)
     if deterministic:
@@ -192,11 +191,8 @@ def _uniform_prior_kl(facts: ERMFacts, record: TalliedRuns, cmi: Estimate, confi
 
 
 def _prior_kl(record: TalliedRuns, confidence: float) -> Estimate:
-    values = [tally.prior_kl or 0.0 for tally in record.tallies]
+    values, method = [tally.prior_kl or 0.0 for tally in record.tallies], "mean of −ln prior"
     if math.inf in values:
-        warning = Notice("outside_prior")
-        return Estimate(math.inf, math.inf, math.inf, "infinite", (warning,), method="mean of −ln prior")
-    kind: Kind = (
-        "exact" if record.exact else "upper" if any(tally.seed_entropy for tally in record.tallies) else "estimate"
-    )
-    return averaged(values, confidence, kind=kind, method="mean of −ln prior")
+        return Estimate(math.inf, math.inf, math.inf, "infinite", (Notice("outside_prior"),), method=method)
+    sampled: Kind = "upper" if any(tally.seed_entropy for tally in record.tallies) else "estimate"
+    return averaged(values, confidence, kind="exact" if record.exact else sampled, method=method)

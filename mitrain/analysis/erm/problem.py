@@ -1,7 +1,6 @@
 """Turns the arguments of `audit_erm` into a class, a learner and a source of examples."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -92,14 +91,8 @@ DEFAULT_N = 100
 PROBE_POINTS = 1000
 # Synthetic data are drawn into memory, and every fit returns a number or two for each feature or interval.
 MOST_SYNTHETIC_WIDTH, MOST_SYNTHETIC_CELLS = 20_000, 10**8
-# Each takes the number of features, which the classes on a line ignore.
-CLASSES: dict[str, Callable[[int], HypothesisClass]] = {
-    "thresholds": lambda features: Thresholds(),
-    "intervals": lambda features: Intervals(),
-    "stumps": Stumps,
-    "rectangles": Rectangles,
-    "halfspaces": Halfspaces,
-}
+ON_A_LINE: dict[str, HypothesisClass] = {"thresholds": Thresholds(), "intervals": Intervals()}
+IN_ANY_FEATURES: dict[str, Any] = {"stumps": Stumps, "rectangles": Rectangles, "halfspaces": Halfspaces}
 
 
 @dataclass(frozen=True)
@@ -191,11 +184,16 @@ def make_problem(
 
     examples = Examples(source, binary=dimension is not None or is_classifier(own))
     preview = examples.preview()
-    size = capacity(own, preview.inputs)
-    dimension = size.dimension if size and dimension is None else dimension
+    known = capacity(own, preview.inputs)
+    dimension = known.dimension if known and dimension is None else dimension
     if kind is not None:
         kind._points(preview.inputs)
-    n = _sample_size(n, examples)
+    n = int(min(DEFAULT_N, max(1, examples.available / 2))) if n is None else whole("n", n)
+    if 2 * n > examples.available:
+        raise InputError(
+            f"n = {n} needs 2n = {2 * n} distinct rows for a supersample, but the data has {examples.available}. "
+            "Lower n, or bring more rows."
+        )
     if isinstance(erm, str):
         if kind is None:
             raise InputError(f"erm is {erm!r}, but a function breaks its own ties. Leave erm out, or pass a function.")
@@ -215,7 +213,7 @@ def make_problem(
         random_labels = not (may_never_finish(learner) or may_never_finish(reference))
     elif not isinstance(random_labels, bool | np.bool_):
         raise InputError(f"random_labels is {random_labels!r}, but it must be True, False or None.")
-    return Problem(kind, dimension, learner, reference, examples, n, bool(random_labels), size)
+    return Problem(kind, dimension, learner, reference, examples, n, bool(random_labels), known)
 
 
 def known_facts(problem: Problem, *, bernstein: Any, exact: Any) -> dict[str, Any]:
@@ -283,23 +281,13 @@ def _known_class(given: Any, source: Table | Sampler | None) -> HypothesisClass 
         raise InputError(f"{given.__name__} was passed without its parentheses. Pass an instance: {given.__name__}().")
     if not isinstance(given, str):
         return given if isinstance(given, HypothesisClass) else None
-    if given not in CLASSES:
+    if given not in (names := [*ON_A_LINE, *IN_ANY_FEATURES]):
         raise InputError(
-            f"There is no class called {given!r}. Choose one of {', '.join(CLASSES)}, or pass a class from "
+            f"There is no class called {given!r}. Choose one of {', '.join(names)}, or pass a class from "
             "mitrain.learners.vc, or a function fit(sample, rng)."
         )
     features = 2 if source is None else as_points(Examples(source, binary=True).preview().inputs).shape[1]
-    return CLASSES[given](features)
-
-
-def _sample_size(n: Any, examples: Examples) -> int:
-    size = int(min(DEFAULT_N, max(1, examples.available / 2))) if n is None else whole("n", n, least=1)
-    if 2 * size > examples.available:
-        raise InputError(
-            f"n = {size} needs 2n = {2 * size} distinct rows for a supersample, but the data has {examples.available}. "
-            "Lower n, or bring more rows."
-        )
-    return size
+    return ON_A_LINE.get(given) or IN_ANY_FEATURES[given](features)
 
 
 def _bernstein(stated: Any, kind: HypothesisClass | None, examples: Examples) -> tuple[tuple[float, float], str, bool]:

@@ -1,12 +1,9 @@
 """The result of an ERM audit: whether the learner minimizes, whether its CMI obeys the cap, and its bounds."""
 
-from __future__ import annotations
-
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -15,7 +12,7 @@ from mitrain.analysis.erm.information import ERMFacts
 from mitrain.catalog import QUANTITIES
 from mitrain.catalog.symbols import ERM_TERMS
 from mitrain.checks.bounds import ROUNDING
-from mitrain.designs.tallied import TalliedRuns, Tally
+from mitrain.designs.tallied import TalliedRuns, Tallies
 from mitrain.document import Cell, Document, Table, short_text
 from mitrain.estimate import Estimate
 from mitrain.notices import Notice
@@ -46,7 +43,7 @@ class Minimality:
     outside: int
 
     @classmethod
-    def of(cls, facts: ERMFacts, tallies: Sequence[Tally]) -> Minimality:
+    def of(cls, facts: ERMFacts, tallies: Tallies) -> Self:
         shortfalls = np.concatenate([tally.shortfalls for tally in tallies])
         return cls(
             checked=len(shortfalls),

@@ -1,6 +1,8 @@
 """All the fits on one supersample, reduced to a few numbers and small arrays."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,21 +10,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import entr
 
-from mitrain.analysis.erm.fitting import (
-    BLOCK,
-    ExactERM,
-    Fits,
-    Learner,
-    Masked,
-    Masks,
-    Pool,
-    Prior,
-    checked_prior,
-    cross_entropy,
-)
+from mitrain.analysis.erm.fitting import BLOCK, ExactERM, Fits, Keys, Learner, Masked, Masks, Pool
 from mitrain.analysis.erm.problem import Problem
 from mitrain.designs.tallied import Tallied, Tally
-from mitrain.errors import RunError
+from mitrain.errors import InputError, RunError
 from mitrain.estimate import Floats
 from mitrain.learners.vc import FiniteClass
 from mitrain.randomness import seed_globals
@@ -41,6 +32,11 @@ KEPT_BITS = 2**16
 MEMBERS_CHECKED = 8
 # One mask is refitted with at most 2^SEED_BITS seeds.
 SEED_BITS = 6
+# A user's prior is checked under this many swaps of one pair, and of random sets of pairs.
+SINGLE_SWAPS, RANDOM_SWAPS = 64, 4
+
+Prior = Callable[[Any, Any], Mapping[Any, float]]
+Chances = dict[int, float]
 
 
 def rademacher(problem: Problem, pool: Pool, fits: Fits, rng: np.random.Generator) -> tuple[float | None, bool]:
@@ -50,13 +46,11 @@ def rademacher(problem: Problem, pool: Pool, fits: Fits, rng: np.random.Generato
     """
     kind, n = problem.hypothesis_class, problem.n
     signs = _random_masks(32 if problem.reference.vectorized else SIGN_DRAWS if kind is None else 1, n, rng)
-    if not problem.random_labels:
-        return None, False
     sample = pool.take(2 * np.arange(n))
-    if isinstance(kind, FiniteClass) and not problem.examples.binary:
+    if problem.random_labels and isinstance(kind, FiniteClass) and not problem.examples.binary:
         losses = (kind.predictions[:, kind._points(sample.inputs)[:, 0].astype(np.intp)] - sample.y) ** 2
         return float(((losses - losses.mean(axis=0)) @ (2.0 * signs.T - 1)).max(axis=0).mean() / n), False
-    if not (problem.examples.binary and problem.solvable):
+    if not (problem.random_labels and problem.examples.binary and problem.solvable):
         return None, False
     # At 0-1 loss the supremum is ½ less the least error on random labels. Pair i is point i with either label.
     both = Pool(sample.take(np.repeat(np.arange(n), 2)).inputs, np.tile([0, 1], n))
@@ -162,6 +156,7 @@ def _random_masks(count: int, n: int, rng: np.random.Generator) -> Masks:
 
 
 def _entropy(counts: NDArray[Any]) -> float:
+    """The plug-in entropy, in a form that gives exactly ln(count) where no output repeats."""
     return math.log(counts.sum()) - float(counts @ np.log(counts) / counts.sum()) if len(counts) > 1 else 0.0
 
 
@@ -241,3 +236,41 @@ def _leaves_class(problem: Problem, pool: Pool, fits: Fits, rng: np.random.Gener
         if not np.allclose(nearest.predictions[0], labels, atol=1e-4):
             return True
     return False
+
+
+def checked_prior(prior: Prior, learner: Learner, pool: Pool, rng: np.random.Generator, thorough: bool) -> Chances:
+    """The prior's probabilities by key, after checking that swaps within pairs leave them unchanged."""
+    n = len(pool.y) // 2
+    plain = _probabilities(prior, learner, pool, np.zeros(n, dtype=bool))
+    singles = [np.arange(n) == pair for pair in np.sort(rng.permutation(n)[: SINGLE_SWAPS if thorough else 0])]
+    for swapped in [*singles, np.ones(n, dtype=bool), *(rng.random((RANDOM_SWAPS, n)) < 0.5)]:
+        other = _probabilities(prior, learner, pool, swapped)
+        if other.keys() != plain.keys() or not all(math.isclose(other[key], plain[key]) for key in plain):
+            pairs = f"pair {swapped.argmax()}" if swapped.sum() == 1 else f"{swapped.sum()} of the {n} pairs"
+            raise InputError(
+                f"The prior changed when the members of {pairs} were swapped, so it is not almost exchangeable and "
+                "bounds nothing. It must treat its two arguments alike, row by row."
+            )
+    return plain
+
+
+def cross_entropy(keys: Keys, probabilities: Chances) -> float:
+    """The mean of −ln prior(output): the KL of a deterministic learner, and at least that of a randomized one."""
+    distinct, counts = np.unique(keys, return_counts=True)
+    chances = np.array([probabilities.get(key, 0.0) for key in distinct.tolist()])
+    return float(-counts @ np.log(chances) / len(keys)) if chances.all() else math.inf
+
+
+def _probabilities(prior: Prior, learner: Learner, pool: Pool, swapped: Any) -> Chances:
+    rows = 2 * np.arange(len(swapped)) + swapped
+    weights = prior(tuple(pool.take(rows)), tuple(pool.take(rows ^ 1)))
+    if not isinstance(weights, Mapping):
+        raise InputError(f"The prior returned a {type(weights).__name__}. Return a dict from outputs to weights.")
+    values = np.array(list(weights.values()), dtype=float)
+    if not (np.all(values >= 0) and 0 < values.sum() < math.inf):
+        raise InputError(f"The prior's weights sum to {values.sum()}. Make them finite, at least 0, and not all 0.")
+    probabilities: Chances = defaultdict(float)
+    for key, share in zip(learner.keys_of(list(weights)).tolist(), values / values.sum(), strict=True):
+        if share:
+            probabilities[key] += share
+    return dict(probabilities)

@@ -100,9 +100,9 @@ def find_balls(x: Floats, ys: Floats, given: Floats, *searches: tuple[int, Indic
                 joint: Plane | KDTree = Plane(first, second, found[0].k)
             else:
                 joint = KDTree(np.hstack([x, ys[index], given]))
+            sides, cost = [first, second, *condition], int(examples == 1) * (x.shape[1] + ys.shape[2])
             for balls in found:
-                fill = functools.partial(_fill, balls, index, joint, [first, second, *condition])
-                in_parts(fill, len(balls.queries), cost=int(examples == 1) * (x.shape[1] + ys.shape[2]))
+                in_parts(functools.partial(_fill, balls, index, joint, sides), len(balls.queries), cost=cost)
 
     in_parts(search, examples, cost=size)
     return found

@@ -14,17 +14,8 @@ import numpy as np
 import scipy
 
 from mitrain.estimate import Floats
-from mitrain.estimators.columns import (
-    Labels,
-    ascending,
-    independent,
-    normal_quantiles,
-    normal_scores,
-    residuals,
-    standardized,
-    whitened,
-    within_cells,
-)
+from mitrain.estimators import columns
+from mitrain.estimators.columns import Labels, normal_scores, residuals, within_cells
 from mitrain.estimators.knn.variables import Variable, joint_cells
 
 # Independent noise far below the gaps between values breaks ties, and adds no information.
@@ -114,16 +105,17 @@ def _coordinates(
 ) -> Coordinates:
     size, smooth, tied = len(side), side.smooth, side.tied
     numbers = normal_scores(side.numbers) if scored else side.standard
-    if scored and len(smooth) > 1:
-        kept = independent(numbers) if whiten else np.ones(len(smooth), dtype=bool)  # Monotone copies are now equal.
+    if scored and whiten and len(smooth) > 1:
+        kept = columns.independent(numbers)  # Monotone copies are now equal.
         numbers, smooth, tied = numbers[:, kept], smooth[kept], tied[kept]
     if scored and is_y:
         for column in np.flatnonzero(smooth & tied):
             # Rounded values are ranked at random, which gives them a density. No two scores are within 1/size.
-            numbers[ascending(numbers[:, column] + rng.random(size) / size), column] = normal_quantiles(size)
+            order = columns.ascending(numbers[:, column] + rng.random(size) / size)
+            numbers[order, column] = columns.normal_quantiles(size)
     if whiten and smooth.sum() > 1:
         # Mixing would smear an atom, which lies along the axes, into a slanted sheet that boxes resolve poorly.
-        numbers[:, smooth] = whitened(numbers[:, smooth])
+        numbers[:, smooth] = columns.whitened(numbers[:, smooth])
     # Scores need noise too: every column has the same ones, so distances would tie.
     for column in np.flatnonzero(tied | scored):
         numbers[:, column] += (JITTER_OF_Y_ATOMS if is_y and not smooth[column] else JITTER) * rng.random(size)
@@ -149,16 +141,16 @@ def without_trend(sides: Sequence[Variable], given: Variable) -> list[Variable]:
 
 
 def _detrended(side: Variable, basis: Floats, given: Variable) -> Variable:
-    columns = side.standard
+    values = side.standard
     for column in np.flatnonzero(side.smooth):
         # The influence may add to the values as they are, or only once their skew is undone.
-        versions = np.hstack([columns[:, [column]], normal_scores(side.numbers[:, [column]])])
+        versions = np.hstack([values[:, [column]], normal_scores(side.numbers[:, [column]])])
         left = [_less_fitted_trend(version, basis) for version in within_cells(versions, given.cells).T]
-        spreads = [np.mean(values**2) for values in left]
+        spreads = [np.mean(each**2) for each in left]
         merged = side.tied[column] and side.distinct[column] == len(side)  # by one huge outlier
         best = 1 if merged else int(np.argmin(spreads))
-        columns[:, column] = left[best] if spreads[best] > LEAST_VARIANCE else 0
-    return side.with_numbers(np.where(side.smooth, columns, side.numbers))
+        values[:, column] = left[best] if spreads[best] > LEAST_VARIANCE else 0
+    return side.with_numbers(np.where(side.smooth, values, side.numbers))
 
 
 def _basis(given: Variable) -> Floats:
@@ -190,7 +182,7 @@ def _less_fitted_trend(values: Floats, basis: Floats) -> Floats:
     return values - basis[:, :count] @ weights[:count]
 
 
-def sides_with_detail(x: Coordinates, y: Coordinates, given: Coordinates, ball: int) -> int:
+def sides_with_detail(x: Coordinates, ys: list[Coordinates], given: Coordinates, ball: int) -> int:
     """How many of x and y still vary with the condition at a finer scale than `ball` of its neighbours.
 
     Then a draw is more like its nearest neighbour in the condition, or in one column of it, than like a far one.
@@ -213,8 +205,8 @@ def sides_with_detail(x: Coordinates, y: Coordinates, given: Coordinates, ball: 
 
     def shows_detail(points: Floats) -> bool:
         scores = normal_scores(points)
-        values = standardized(np.hstack([scores, np.abs(scores - 0.01)]))
+        values = columns.standardized(np.hstack([scores, np.abs(scores - 0.01)]))
         gains = (values[own] * (values[near] - values[far]) for own, near, far in pairings)
         return any(np.any(gain.sum(axis=0) > CERTAIN * np.sqrt(np.sum(gain**2, axis=0))) for gain in gains)
 
-    return shows_detail(x.points) + shows_detail(y.points)
+    return shows_detail(x.points) + shows_detail(ys[0].points)

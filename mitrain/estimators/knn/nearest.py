@@ -12,15 +12,8 @@ from mitrain.estimate import Estimate, Floats
 from mitrain.estimators.columns import as_typed, as_typed_variables, labelled, paired
 from mitrain.estimators.counting import CONSTANT, from_tables, seen_once, under_entropy
 from mitrain.estimators.dependence import allow_for_order
-from mitrain.estimators.knn.variables import (
-    Variable,
-    canonical_sides,
-    codes_as_labels,
-    declared,
-    few_values_as_labels,
-    in_canonical_order,
-    look_copied,
-)
+from mitrain.estimators.knn import variables
+from mitrain.estimators.knn.variables import Variable
 from mitrain.notices import Notice
 
 # Counting takes over when at most these shares of the draws are alone in their value, their pair (x, y) or their triple
@@ -55,7 +48,7 @@ def ksg(
     """
     _check_options(k, confidence)
     named = {"x": x, "y": y} if given is None else {"x": x, "y": y, "given": given}
-    matrices, masks = as_typed_variables(named, declared(categorical, named))
+    matrices, masks = as_typed_variables(named, variables.declared(categorical, named))
     _check_size(len(matrices[0]), k, "rows")
 
     def on(rows: slice) -> Estimate:
@@ -92,7 +85,7 @@ def ksg_per_sample(
         The mean of the signed estimates, which are in `per_example`. Its interval allows for their sharing W.
     """
     _check_options(3 if k is None else k, confidence)
-    labels = declared(categorical, ("w", "z"))
+    labels = variables.declared(categorical, ("w", "z"))
     ((outputs,), (output_mask,)), (samples, masks) = as_typed_variables({"w": w}, labels), as_typed(z, "z")
     if samples.ndim not in (2, 3) or len(samples) != len(outputs):
         raise InputError(
@@ -147,13 +140,12 @@ def _check_size(size: int, k: int, unit: str) -> None:
 
 def _estimate(sides: Sequence[Variable], names: list[str], k: int, adapt: bool, confidence: float | None) -> Estimate:
     """For x, some ys and a condition of any width: the mean of I(x; y | given), with its terms in `per_example`."""
-    from mitrain.estimators.knn.search import as_lower
-    from mitrain.estimators.knn.wide import by_neighbours
+    from mitrain.estimators.knn.wide import as_lower, by_neighbours
 
     size = len(sides[0])
     _check_size(size, k, "distinct rows")
     repeats = all(side.repeated.all() for side in sides)
-    if repeats and look_copied(sides[0], sides[1]):
+    if repeats and variables.look_copied(sides[0], sides[1]):
         fresh = np.unique(labelled(np.hstack([side.matrix for side in sides])), return_index=True)[1]
         if len(fresh) < 0.99 * size:
             warning = Notice("duplicate_draws", copies=size - len(fresh), size=size, distinct=len(fresh))
@@ -162,14 +154,14 @@ def _estimate(sides: Sequence[Variable], names: list[str], k: int, adapt: bool, 
             return replace(as_lower(found, warning), kind=found.kind if sides[-1].width else "lower")
     notes: tuple[Notice, ...] = ()
     if not (counted := repeats and _fill_tables(sides)):
-        sides, notes = codes_as_labels(few_values_as_labels(sides, k), names)
+        sides, notes = variables.codes_as_labels(variables.few_values_as_labels(sides, k), names)
     if counted or not any(side.numbers.size for side in sides):
         x, *ys, given = sides
         found = from_tables(x.rows, [y.rows for y in ys], confidence, given=given.rows)
     else:
         if len(sides) == 3:
-            sides = [*canonical_sides(*sides[:2]), sides[2]]
-        x, *ys, given = in_canonical_order(sides)
+            sides = [*variables.canonical_sides(*sides[:2]), sides[2]]
+        x, *ys, given = variables.in_canonical_order(sides)
         found = by_neighbours(x, ys, given, k, adapt, confidence)
         if any(side.labels.size for side in sides):
             first, *rest = (None if side.numbers.size else side.cells for side in (x, *ys))
@@ -181,8 +173,6 @@ def _estimate(sides: Sequence[Variable], names: list[str], k: int, adapt: bool, 
 def _fill_tables(sides: Sequence[Variable]) -> bool:
     """Return whether values repeat often enough to use a contingency table in place of a neighbour search."""
     x, *ys, given = sides
-    if any(np.any(side.distinct - side.repeated > MOST_SINGLE_VALUES * len(side)) for side in sides):
-        return False  # One column settles it, with no sorting.
     if given.width:
         return seen_once(paired(paired(x.rows, ys[0].rows), given.rows)) <= MOST_SINGLE_TRIPLES
     repeat = all(seen_once(side.rows) <= MOST_SINGLE_VALUES for side in (x, *ys))

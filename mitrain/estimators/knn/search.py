@@ -15,13 +15,10 @@ much that is, both from a second search with larger balls:
 - the *growth*, the information that appears when the larger balls shrink to the smaller.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -29,18 +26,9 @@ from mitrain.estimate import Estimate, Floats
 from mitrain.estimators.columns import Mask, ascending, looks_normal, whitened
 from mitrain.estimators.intervals import student_quantile
 from mitrain.estimators.knn.balls import Balls, find_balls, space
-from mitrain.estimators.knn.coordinates import (
-    Coordinates,
-    cell_gap,
-    log_volume,
-    place,
-    principal_variances,
-    sides_with_detail,
-    unexplained,
-)
+from mitrain.estimators.knn.coordinates import Coordinates, cell_gap, log_volume, principal_variances, unexplained
 from mitrain.estimators.knn.kdtree import Indices
-from mitrain.estimators.knn.variables import Variable, joint_cells, share_values
-from mitrain.notices import Notice
+from mitrain.estimators.knn.variables import joint_cells
 
 # A thinner residual is rounding error: y is a linear function of x.
 LEAST_VARIANCE = 1e-13
@@ -128,13 +116,9 @@ SEEN = 3.0
 STEEP = 0.1
 # The standard error is itself known only to about this factor.
 MARGIN = 1.1
-# Fewer draws than this, or than six for each neighbour, leave no room for a second search.
-LEAST_DRAWS = 30
 # A result is `lower` once its probable bias exceeds both so many standard errors and this share of its value.
 MOST_BIAS_IN_ERRORS = 2
 MOST_BIAS_SHARE = 0.2
-# Past this share of draws with rare labels, those are the likeliest cause of a `lower` result.
-MANY_STRAYS = 0.01
 
 
 @dataclass(frozen=True)
@@ -182,7 +166,7 @@ class Mean(NamedTuple):
     draws: int
 
     @classmethod
-    def of(cls, terms: Floats, *, less: float = 0) -> Mean:
+    def of(cls, terms: Floats, *, less: float = 0) -> Self:
         by_draw = terms.mean(axis=0)  # Averaging over the examples first allows for their sharing x.
         return cls(float(by_draw.mean()) - less, float(by_draw.var(ddof=1)), len(by_draw))
 
@@ -229,8 +213,11 @@ def checked_ksg(x: Coordinates, ys: list[Coordinates], given: Coordinates, k: in
         # At a hard edge the loss is proportional to the balls' radius, or k^(1/dimensions). Extrapolate to k = 0.
         widening = (coarse_k / k) ** (1 / dimensions) - 1
         bias, most_bias = max(smooth, growth.value / widening), max(smooth, (growth.value + growth.error) / widening)
+    slopes = growths / math.log(coarse_k / k)
+    errors = slopes.std(axis=1) * math.sqrt((1 + SHARED) / len(probes))
+    still_rising = np.any(slopes.mean(axis=1) > STEEP + math.sqrt(SEEN**2 + 2 * math.log(len(ys))) * errors)
     # A draw with under k neighbours of the same labels got a term of 0. Allow ln(size/k) nats for each.
-    lost = math.inf if _steep(growths / math.log(coarse_k / k)) else strays * math.log(size / k)
+    lost = math.inf if still_rising else strays * math.log(size / k)
 
     terms, counting = terms + entropy_terms, growth.variance + drift_variance
     if regressed:
@@ -263,12 +250,6 @@ def _all_residualized(
     return None if abs(drift.value) > (SEEN + 1.5) * drift.error else (list(residuals), np.array(terms), drift.variance)
 
 
-def _steep(slopes: Floats) -> bool:
-    """Whether the information in any one example is surely still rising fast."""
-    errors = slopes.std(axis=1) * math.sqrt((1 + SHARED) / slopes.shape[1])
-    return bool(np.any(slopes.mean(axis=1) > STEEP + math.sqrt(SEEN**2 + 2 * math.log(len(slopes))) * errors))
-
-
 def _harmless_in_plane(information: float, k: int, cell: int, terms: int) -> bool:
     """Whether a rough limit on KSG's bias for a Gaussian pair is well under its standard error at independence."""
     bias = k / cell * math.exp(information) * min(10 * information, 1)
@@ -293,41 +274,3 @@ def _terms(balls: Balls) -> tuple[Floats, Mask]:
     """The terms, and which balls stayed within their cell. The others measure nothing, and count as 0."""
     inside = balls.radii < cell_gap(balls.size) / 2
     return np.where(inside, balls.terms, 0), inside
-
-
-def search(
-    x: Variable, ys: Sequence[Variable], given: Variable, k: int, adapt: bool, confidence: float | None, *, wide: bool
-) -> Estimate:
-    """Estimate the mean over ys of I(x; y | given). If `wide`, there are too many dimensions to check the bias."""
-    size, dimensions = len(x), x.width + max(y.width for y in ys) + given.width
-    first, rest, condition = place(x, ys, given, adapt=adapt, whiten=adapt and not wide)
-    if wide and not given.width:
-        return as_lower(plain_ksg(first, rest, condition, k).estimate(size, confidence), too_wide(size, dimensions))
-    result = checked_ksg(first, rest, condition, k, adapt=adapt)
-    found = result.estimate(size, confidence)
-    detail = 2 if wide and given.numbers.size else sides_with_detail(first, rest[0], condition, result.ball)
-    if wide:
-        found = as_lower(found, too_wide(size, dimensions))
-    elif size < (least := max(LEAST_DRAWS, 6 * k)):
-        found = as_lower(found, Notice("too_few_for_k", size=size, k=k, least=least))
-    elif not result.resolved and (result.strays > MANY_STRAYS or result.k < k):
-        found = as_lower(found, Notice("rare_labels"))
-    elif detail or not result.resolved:
-        found = as_lower(found, Notice("unresolved_detail", size=size))
-    elif not given.width and any(share_values(x, y) for y in ys):
-        found = as_lower(found, Notice("shared_values"))
-    elif not (adapt or all(side.normal for side in (x, *ys, given))):
-        found = replace(found, warnings=(Notice("not_normal_unadapted"),))
-    if detail == 2:
-        warning = Notice("unresolved_condition", size=size)
-        low = -math.inf if confidence is None else min(found.low, 0)
-        found = replace(found, kind="estimate", low=low, high=math.inf, warnings=(warning,))
-    return found
-
-
-def too_wide(size: int, dimensions: int) -> Notice:
-    return Notice("too_many_dimensions", size=size, dimensions=dimensions)
-
-
-def as_lower(estimate: Estimate, warning: Notice) -> Estimate:
-    return replace(estimate, kind="lower", high=math.inf, warnings=(warning, *estimate.warnings))

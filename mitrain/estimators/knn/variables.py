@@ -11,18 +11,8 @@ from scipy.special import bdtrc, ndtr
 
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
-from mitrain.estimators.columns import (
-    Labels,
-    Mask,
-    ascending,
-    below_one,
-    independent,
-    labelled,
-    looks_normal,
-    normal_scores,
-    paired,
-    within_cells,
-)
+from mitrain.estimators import columns
+from mitrain.estimators.columns import Labels, Mask, labelled, looks_normal, paired
 from mitrain.notices import Notice
 
 # A column of at most this many values is discrete, and a value with over one in this many draws is an atom.
@@ -118,12 +108,12 @@ class Variable:
         if not 1 < self.numbers.shape[1] <= len(self) / 2:
             return self
         # Affine relations survive a weight on each row. Equal weights would let one shared outlier fake a relation.
-        scaled = below_one(self.numbers.T).T
+        scaled = columns.below_one(self.numbers.T).T
         offsets = scaled - np.median(scaled, axis=0)
         offsets /= [max(np.median(np.abs(column[column != 0])), 1e-100) for column in offsets.T]
         rows = np.column_stack([np.ones(len(self)), offsets])
         rows /= np.abs(rows).max(axis=1, keepdims=True)
-        kept = independent(rows / np.sqrt(np.mean(rows**2, axis=0)))[1:]
+        kept = columns.independent(rows / np.sqrt(np.mean(rows**2, axis=0)))[1:]
         return self if kept.all() else self.with_numbers(self.numbers[:, kept])
 
 
@@ -137,7 +127,7 @@ def in_canonical_order(variables: Sequence[Variable]) -> list[Variable]:
     """Rows and label codes in an order set by the numbers alone, so that seeded choices ignore how they came in."""
     key = _sorting_key(variables)
     if not any(side.labels.size for side in variables):
-        order = ascending(key)
+        order = columns.ascending(key)
         return [side.permuted(order, side.labels) for side in variables]
     ranks = labelled(key[:, None])
     # Order a column's labels by the sum of random integers given to their draws, which ignores the labels' names.
@@ -155,8 +145,8 @@ def _sorting_key(variables: Sequence[Variable]) -> Floats:
     for side in variables:
         if (untied := side.distinct == len(side)).any():
             return side.numbers[:, untied.argmax()]
-    columns = np.hstack([side.standard for side in variables]).T
-    return np.asarray(np.sum(columns * (1 + np.random.default_rng(0).random((len(columns), 1))), axis=0))
+    numbers = np.hstack([side.standard for side in variables]).T
+    return np.asarray(np.sum(numbers * (1 + np.random.default_rng(0).random((len(numbers), 1))), axis=0))
 
 
 def canonical_sides(x: Variable, y: Variable) -> tuple[Variable, Variable]:
@@ -197,8 +187,6 @@ def declared(categorical: str | Collection[str] | None, names: Collection[str]) 
 def few_values_as_labels(sides: Sequence[Variable], k: int) -> list[Variable]:
     """Return the variables with few-valued columns as labels, or unchanged if many draws would lack k neighbours."""
     x, *ys, given = moved = [_as_labels(side, side.distinct <= min(FEW_VALUES, len(side) / 2)) for side in sides]
-    if all(new is old for new, old in zip(moved, sides, strict=True)):
-        return moved
     for y in ys:
         cells = joint_cells(x.cells, y.cells, given.cells)
         if cells is not None and np.mean(np.bincount(cells)[cells] <= k) > MOST_STRAYS:
@@ -232,13 +220,13 @@ def _as_labels(side: Variable, moved: Mask) -> Variable:
 
 def _covariates(others: Sequence[Variable], rows: slice) -> Floats:
     """Return normal scores of the first columns of `others`. A label is coded by the first row in which it occurs."""
-    columns = []
+    found = []
     for other in others[:MOST_COVARIATES]:
-        columns += list(other.numbers[rows].T)
+        found += list(other.numbers[rows].T)
         for labels in other.labels[rows].T:
             _, firsts, codes = np.unique(labels, return_index=True, return_inverse=True)
-            columns.append(firsts[codes].astype(np.float64))
-    return normal_scores(np.column_stack(columns[:MOST_COVARIATES]))
+            found.append(firsts[codes].astype(np.float64))
+    return columns.normal_scores(np.column_stack(found[:MOST_COVARIATES]))
 
 
 def _looks_categorical(column: Floats, covariates: Floats) -> bool:
@@ -250,7 +238,7 @@ def _looks_categorical(column: Floats, covariates: Floats) -> bool:
     counts = np.bincount(levels)
     if not 2 < len(counts) < len(column):
         return False
-    within = within_cells(covariates, levels)
+    within = columns.within_cells(covariates, levels)
     means = np.empty((len(counts), covariates.shape[1]))
     means[levels] = covariates - within
     variances = np.sum(within**2, axis=0) / (len(column) - len(counts))

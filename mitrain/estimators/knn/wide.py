@@ -1,4 +1,4 @@
-"""Variables of many columns: choose between a full search, the Gaussian closed form and learnt summaries.
+"""Chooses a full search, the Gaussian closed form or learnt summaries, and decides when the result is only `lower`.
 
 The density ratio p(x, y)/p(x)p(y) expands in pairs of functions f(x) g(y), which are the canonical variates of all
 functions of x against all functions of y (Lancaster 1958). Together the f are sufficient. They are sought within the
@@ -20,8 +20,8 @@ from mitrain.estimate import Estimate, Floats, Kind
 from mitrain.estimators.columns import Labels, labelled, normal_scores, residuals, standardized
 from mitrain.estimators.counting import CONSTANT
 from mitrain.estimators.dependence import MOST_COLUMNS, MOST_DRAWS, Features, features, predicts, t_statistics
-from mitrain.estimators.knn.coordinates import place, without_trend
-from mitrain.estimators.knn.search import KsgResult, as_lower, checked_ksg, search, too_wide
+from mitrain.estimators.knn.coordinates import place, sides_with_detail, without_trend
+from mitrain.estimators.knn.search import KsgResult, checked_ksg, plain_ksg
 from mitrain.estimators.knn.variables import FEW_VALUES, Variable, canonical_sides, share_values
 from mitrain.estimators.normal import closed_form
 from mitrain.notices import Notice
@@ -139,6 +139,10 @@ LEAST_DRAWS_PER_NEIGHBOUR = 32
 # draws, holds 6²/draws nats. Dependence outside the feature dictionary was this share of the value on smooth problems.
 UNSEEN_PER_DRAW = 36
 UNSEEN_SHARE = 0.1
+# Fewer draws than this, or than six for each neighbour, leave no room for a second search.
+LEAST_DRAWS = 30
+# Past this share of draws with rare labels, those are the likeliest cause of a `lower` result.
+MANY_STRAYS = 0.01
 
 
 def by_neighbours(
@@ -161,10 +165,45 @@ def by_neighbours(
         if all(side.width for side in fewer):
             x, given, *ys = fewer
     if given.width or not adapt:
-        return search(x, ys, given, k, adapt, confidence, wide=wide)
+        return _full_search(x, ys, given, k, adapt, confidence, wide=wide)
     # Intervals serve to choose the method, whether or not one was asked for.
     found = _best_method(x, ys, given, k, confidence or 0.95, wide=wide)
     return found if confidence else replace(found, low=-math.inf, high=math.inf)
+
+
+def _full_search(
+    x: Variable, ys: Sequence[Variable], given: Variable, k: int, adapt: bool, confidence: float | None, *, wide: bool
+) -> Estimate:
+    """Estimate the mean over ys of I(x; y | given). If `wide`, there are too many dimensions to check the bias."""
+    size, placed = len(x), place(x, ys, given, adapt=adapt, whiten=adapt and not wide)
+    result = plain_ksg(*placed, k) if wide and not given.width else checked_ksg(*placed, k, adapt=adapt)
+    found = result.estimate(size, confidence)
+    detail = 2 if wide and given.numbers.size else sides_with_detail(*placed, result.ball)
+    if wide:
+        found = as_lower(found, _too_wide(x, ys, given))
+    elif size < (least := max(LEAST_DRAWS, 6 * k)):
+        found = as_lower(found, Notice("too_few_for_k", size=size, k=k, least=least))
+    elif not result.resolved and (result.strays > MANY_STRAYS or result.k < k):
+        found = as_lower(found, Notice("rare_labels"))
+    elif detail or not result.resolved:
+        found = as_lower(found, Notice("unresolved_detail", size=size))
+    elif not given.width and any(share_values(x, y) for y in ys):
+        found = as_lower(found, Notice("shared_values"))
+    elif not (adapt or all(side.normal for side in (x, *ys, given))):
+        found = replace(found, warnings=(Notice("not_normal_unadapted"),))
+    if detail == 2:
+        warning = Notice("unresolved_condition", size=size)
+        low = -math.inf if confidence is None else min(found.low, 0)
+        found = replace(found, kind="estimate", low=low, high=math.inf, warnings=(warning,))
+    return found
+
+
+def as_lower(estimate: Estimate, warning: Notice) -> Estimate:
+    return replace(estimate, kind="lower", high=math.inf, warnings=(warning, *estimate.warnings))
+
+
+def _too_wide(x: Variable, ys: Sequence[Variable], given: Variable) -> Notice:
+    return Notice("too_many_dimensions", size=len(x), dimensions=x.width + max(y.width for y in ys) + given.width)
 
 
 def _best_method(
@@ -174,10 +213,10 @@ def _best_method(
     size, single, columns = len(x), len(ys) == 1, x.width + max(y.width for y in ys)
     found = []
     if not wide or (single and columns <= SEARCHABLE):
-        found.append(search(x, ys, nothing, k, True, confidence, wide=wide))
+        found.append(_full_search(x, ys, nothing, k, True, confidence, wide=wide))
     if not wide and (found[0].kind == "estimate" or not single or columns == 2):
         return found[0]
-    reason = found[0].warnings[0] if found else too_wide(size, columns)
+    reason = found[0].warnings[0] if found else _too_wide(x, ys, nothing)
     testable = single and _testable(x, ys[0])
     if wide and (linear := _linear(x, ys, confidence, testable=testable)):
         found.append(linear)
@@ -187,7 +226,7 @@ def _best_method(
         elif wide:
             # Summaries cannot be learnt, so search the leading principal components.
             first, *rest = (Variable(principal(_one_hot(side), 3 if side is x else 2)) for side in (x, *ys))
-            projected = search(first, rest, nothing, k, True, confidence, wide=False)
+            projected = _full_search(first, rest, nothing, k, True, confidence, wide=False)
             found.append(replace(projected, kind="lower", method=f"KSG on projections, k = {k}"))
     last = found[-1]
     if last.kind == "estimate" and all(other.low <= last.value for other in found):

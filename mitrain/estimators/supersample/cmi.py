@@ -12,6 +12,7 @@ from mitrain.arguments import check_confidence
 from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats
 from mitrain.estimators.intervals import missed_share
+from mitrain.estimators.supersample import pooled
 from mitrain.estimators.supersample.corrected import LN2
 from mitrain.estimators.supersample.information import (
     FEWEST_MASKS,
@@ -29,13 +30,6 @@ from mitrain.estimators.supersample.outcomes import (
     outcomes_of,
     outcomes_of_classes,
     ranks,
-)
-from mitrain.estimators.supersample.pooled import (
-    are_all_masks,
-    check_column_order,
-    check_method,
-    loss_difference_information,
-    train_and_test,
 )
 from mitrain.estimators.supersample.terms import Terms
 from mitrain.notices import Notice
@@ -63,8 +57,8 @@ def evaluated_cmi(
     """
     bits = _read(masks, method, deterministic, confidence)
     columns = _read_pairs("losses", losses, bits)
-    check_column_order(bits, columns)
-    exact = deterministic and are_all_masks(bits)
+    pooled.check_column_order(bits, columns)
+    exact = deterministic and pooled.are_all_masks(bits)
     if not exact and is_continuous(columns):
         return of_bins(information(bits, outcomes_of(binned(columns)), method, exact, confidence), "losses")
     return loss_information(bits, columns, outcomes_of(columns), method, exact, confidence)
@@ -85,7 +79,7 @@ def functional_cmi(
     """
     bits = _read(masks, method, deterministic, confidence)
     columns = _read_pairs("predictions", predictions, bits, labels=True)
-    exact = deterministic and are_all_masks(bits)
+    exact = deterministic and pooled.are_all_masks(bits)
     outcomes, lossy = prediction_outcomes(columns, exact=exact)
     estimate = information(bits, outcomes, method, exact, confidence)
     return of_bins(estimate, "predictions") if lossy else estimate
@@ -93,7 +87,7 @@ def functional_cmi(
 
 def _read(masks: ArrayLike, method: str, deterministic: bool, confidence: float) -> Bits:
     """Check the options, and return (K, n, M) bits from the users' (K, M, n) masks."""
-    check_method(method)
+    pooled.check_method(method)
     check_confidence(confidence)
     if not isinstance(deterministic, bool):
         raise InputError(f"deterministic is {deterministic!r}, but it must be True or False.")
@@ -108,7 +102,7 @@ def _read(masks: ArrayLike, method: str, deterministic: bool, confidence: float)
             "masks holds values other than 0 and 1. Each entry is the column, 0 or 1, that was trained on."
         )
     bits = np.ascontiguousarray(array.transpose(0, 2, 1), dtype=bool)
-    if bits.shape[2] < FEWEST_MASKS and not are_all_masks(bits):
+    if bits.shape[2] < FEWEST_MASKS and not pooled.are_all_masks(bits):
         raise InputError(
             f"There are {bits.shape[2]} masks per supersample, but at least {FEWEST_MASKS} are needed to compare runs, "
             "and 30 are usual. The shape is (supersamples, masks, pairs)."
@@ -157,9 +151,9 @@ def loss_information(
     estimate = information(bits, outcomes, method, exact, confidence)
     if exact or method == "plug-in":
         return estimate
-    train, test = train_and_test(bits, losses)
+    train, test = pooled.train_and_test(bits, losses)
     test -= train
-    floor = loss_difference_information(test, confidence=confidence)
+    floor = pooled.loss_difference_information(test, confidence=confidence)
     # To add no false detections, use the floor's lower limit only if √value exceeds 1.5 times its margin of error.
     return at_least(estimate, floor if floor.low > floor.value / 9 else replace(floor, low=0.0))
 
@@ -177,7 +171,7 @@ def prediction_outcomes(
 def information(bits: Bits, outcomes: Outcomes, method: Method, exact: bool, confidence: float) -> Estimate:
     if exact:
         estimate = exact_information(bits, outcomes, confidence=confidence)
-    elif are_all_masks(bits):
+    elif pooled.are_all_masks(bits):
         # The correction is for masks drawn at random. With each mask once, the counts can err only upward.
         counted = exact_information(bits, outcomes, confidence=confidence)
         estimate = replace(counted, low=0.0, high=LN2, kind="upper", method="plug-in over all masks")

@@ -11,7 +11,6 @@ is scored so that the expected score is c (ln 2 − h(p)): exactly when p is 0, 
 """
 
 import math
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -97,8 +96,7 @@ def posteriors(histogram: Floats) -> Floats:
     """P(p | size, ones), under a law of p that EM fits to the histogram of cells, for each band of like sizes."""
     result = np.zeros_like(binomial())
     for band in (slice(2, 9), slice(9, 25), slice(25, None)):
-        seen = histogram[band] > 0
-        if not seen.any():
+        if not (seen := histogram[band] > 0).any():
             continue
         likelihood, weights = binomial()[band][seen], histogram[band][seen] / histogram[band].sum()
         # EM builds point masses slowly, so start with extra weight on p = 0, ½ and 1, which are common in practice.
@@ -121,11 +119,11 @@ _PSEUDO_COUNT = 5.0
 _LONGEST_REACH = 100
 
 
-@dataclass(frozen=True)
 class Corrected:
     """Per-pair information, with the errors that more pairs would not shrink.
 
     Attributes:
+        terms: Each pair's estimate, with its noise.
         below, above: (K, n) terms whose mean is how far the truth may lie that way because the corrections are off.
         blind: (K, n) information that outcomes seen once may hide, beyond the reach of extrapolation.
         shrinkage: (K, n) terms that undo the extrapolation to one-run cells as far as it is only noise.
@@ -133,54 +131,41 @@ class Corrected:
         presumed: The nats that the estimate would gain if each such outcome determined its mask bit.
     """
 
-    terms: Terms
-    below: Floats
-    above: Floats
-    blind: Floats
-    shrinkage: Floats
-    seen_once: float
-    presumed: float
+    def __init__(self, cells: OutcomeCounts) -> None:
+        masks = cells.bits.shape[2]
+        entry = tabulated(cells.agreeing, cells.size)
+        histograms = np.zeros((2, LARGEST + 1, LARGEST + 1))
+        kind = cells.hinted.astype(np.intp)
+        np.add.at(histograms, (kind, *entry), 1.0)
+        influences, tables = (np.stack(each, axis=-3) for each in zip(*map(_fit, histograms), strict=True))
+        added, overstated, below, above, blind, shrinkage = tables[:, kind, *entry]
 
+        def influence(ones: Ints, size: Ints) -> Floats:
+            ones = np.clip(ones, 0, size)
+            return np.asarray(score(ones, size) + influences[kind, *tabulated(ones, size)])
 
-def corrected(cells: OutcomeCounts) -> Corrected:
-    masks = cells.bits.shape[2]
-    entry = tabulated(cells.agreeing, cells.size)
-    histograms = np.zeros((2, LARGEST + 1, LARGEST + 1))
-    kind = cells.hinted.astype(np.intp)
-    np.add.at(histograms, (kind, *entry), 1.0)
-    influences, tables = (np.stack(each, axis=-3) for each in zip(*map(_fit, histograms), strict=True))
-    added, overstated, below, above, blind, shrinkage = tables[:, kind, *entry]
+        # The score of a pair's bits alone has mean zero. Taking it off cancels the noise of outcomes that hardly vary.
+        ones = cells.bits.sum(axis=2, keepdims=True)
+        alone = score(ones, masks)
+        varies = cells.by_pair(cells.size < masks) > 0
+        values = varies * (cells.by_pair(score(cells.agreeing, cells.size) + added) - alone[..., 0] / masks)
 
-    def influence(ones: Ints, size: Ints) -> Floats:
-        ones = np.clip(ones, 0, size)
-        return np.asarray(score(ones, size) + influences[kind, *tabulated(ones, size)])
+        whole = influence(cells.agreeing, cells.size)
+        drops = np.stack([whole - influence(cells.agreeing - agrees, cells.size - 1) for agrees in (0, 1)], axis=1)
+        effects = drops[cells.cell_of_run, cells.agrees.view(np.uint8)]
+        without = [score(np.clip(ones - bit, 0, masks - 1), masks - 1) for bit in (0, 1)]
+        effects += np.where(cells.bits, without[1], without[0])
+        effects -= effects.mean(axis=2, keepdims=True)
+        effects *= varies[..., None]
 
-    # The score of a pair's bits alone has mean zero. Taking it off cancels the noise of outcomes that hardly vary.
-    ones = cells.bits.sum(axis=2, keepdims=True)
-    alone = score(ones, masks)
-    varies = cells.by_pair(cells.size < masks) > 0
-    values = varies * (cells.by_pair(score(cells.agreeing, cells.size) + added) - alone[..., 0] / masks)
-
-    whole = influence(cells.agreeing, cells.size)
-    drops = np.stack([whole - influence(cells.agreeing - agrees, cells.size - 1) for agrees in (0, 1)], axis=1)
-    effects = drops[cells.cell_of_run, cells.agrees.view(np.uint8)]
-    without = [score(np.clip(ones - bit, 0, masks - 1), masks - 1) for bit in (0, 1)]
-    effects += np.where(cells.bits, without[1], without[0])
-    effects -= effects.mean(axis=2, keepdims=True)
-    effects *= varies[..., None]
-
-    at_zero = jackknife_excess(score(_ONES, _SIZE))[min(masks, LARGEST), _FAIR]
-    # Subtracting `alone` removes one cell's jackknife excess at zero information, and adds as much at ln 2.
-    excess = cells.by_pair(overstated) - at_zero * (1 - 2 * values / LN2) / masks
-    return Corrected(
-        Terms(values, effects, varies * excess / masks),
-        varies * cells.by_pair(below),
-        varies * cells.by_pair(above),
-        cells.by_pair(blind),
-        cells.by_pair(shrinkage),
-        float(np.sum(cells.size == 1)) / cells.bits.size,
-        -float(np.sum(added[cells.size == 1])) / cells.bits.size,
-    )
+        at_zero = jackknife_excess(score(_ONES, _SIZE))[min(masks, LARGEST), _FAIR]
+        # Subtracting `alone` removes one cell's jackknife excess at zero information, and adds as much at ln 2.
+        excess = cells.by_pair(overstated) - at_zero * (1 - 2 * values / LN2) / masks
+        self.terms = Terms(values, effects, varies * excess / masks)
+        self.below, self.above = varies * cells.by_pair(below), varies * cells.by_pair(above)
+        self.blind, self.shrinkage = cells.by_pair(blind), cells.by_pair(shrinkage)
+        self.seen_once = float(np.sum(cells.size == 1)) / cells.bits.size
+        self.presumed = -float(np.sum(added[cells.size == 1])) / cells.bits.size
 
 
 def _fit(histogram: Floats) -> tuple[Floats, Floats]:

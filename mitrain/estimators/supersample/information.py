@@ -9,7 +9,7 @@ from scipy.special import pdtrik
 
 from mitrain.estimate import Estimate, Floats, Kind
 from mitrain.estimators.intervals import missed_information, missed_pairs
-from mitrain.estimators.supersample.corrected import LN2, corrected
+from mitrain.estimators.supersample.corrected import LN2, Corrected
 from mitrain.estimators.supersample.outcomes import Bits, OutcomeCounts, Outcomes
 from mitrain.estimators.supersample.terms import Terms
 from mitrain.notices import Notice
@@ -31,7 +31,7 @@ def exact_information(bits: Bits, outcomes: Outcomes, *, confidence: float) -> E
 def sampled_information(bits: Bits, outcomes: Outcomes, *, method: Method, confidence: float) -> Estimate:
     """Estimate the mean information between a pair's outcome and its mask bit, from independent uniform masks."""
     cells = OutcomeCounts(bits, outcomes)
-    fit = corrected(cells)
+    fit = Corrected(cells)
     values, blind = fit.terms.values, float(fit.blind.mean())
     value = float(values.mean())
     below, above = map(math.hypot, fit.terms.margins(confidence), (fit.below.mean(), fit.above.mean()))
@@ -148,7 +148,7 @@ def mean_of_roots(bits: Bits, outcomes: Outcomes, information: Estimate, *, conf
 
 def _tangents(cells: OutcomeCounts, other: OutcomeCounts, confidence: float) -> tuple[Floats, Floats, Floats, float]:
     """The fields of the `Terms` I/r + r/2 of one half, and how far the corrections may move their mean."""
-    fit = corrected(cells)
+    fit = Corrected(cells)
     assert fit.terms.effects is not None
     masks = cells.bits.shape[2]
     values = fit.terms.values + fit.blind

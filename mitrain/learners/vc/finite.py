@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
-from mitrain.learners.vc.hypothesis_class import HypothesisClass, Rows, as_points
+from mitrain.learners.vc.hypothesis_class import HypothesisClass, Rows, as_floats, as_points
 
 SEARCH_WORK = 2e8
 BLOCK_CELLS = 2**22
@@ -30,12 +30,7 @@ class FiniteClass(HypothesisClass):
     _infinite = False
 
     def __init__(self, predictions: ArrayLike) -> None:
-        try:
-            self.predictions: Floats = np.array(predictions, dtype=float)
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"predictions is not a matrix of numbers ({error}). Give one row per hypothesis."
-            ) from error
+        self.predictions = as_floats(predictions, "predictions is no matrix of numbers", "Give a row per member").copy()
         if self.predictions.ndim != 2 or self.predictions.size == 0:
             raise InputError(
                 f"predictions has shape {self.predictions.shape}, but needs a row per hypothesis, a column per point."
@@ -86,9 +81,7 @@ class FiniteClass(HypothesisClass):
         points, size = as_points(x, 1), self.predictions.shape[1]
         wrong = points[(points != np.floor(points)) | (points < 0) | (points >= size)]
         if len(wrong):
-            raise InputError(
-                f"X holds {wrong[0]:g}, but for a finite class it holds column numbers from 0 to {size - 1}."
-            )
+            raise InputError(f"X holds {wrong[0]:g}, but a finite class takes column numbers from 0 to {size - 1}.")
         return points
 
     def _log_outputs(self, points: int, tie_break: str) -> float:

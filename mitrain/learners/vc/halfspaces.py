@@ -47,19 +47,15 @@ def _best(points: Floats, gains: Floats) -> Flags:
     while (limit := limits.max()) >= best and limit > -math.inf:
         chosen = np.flatnonzero(limits == limit)[: max(1, 8 * BLOCK_CELLS // len(points) ** 2)]
         limits[chosen] = -math.inf
-        normals, corners = _hyperplanes(lifted, pivots[chosen])
-        sides = normals @ lifted.T
+        sides = _hyperplanes(lifted, pivots[chosen]) @ lifted.T
         above, below = sides > ON_PLANE, sides < -ON_PLANE
-        corner_gain = np.maximum(gains, 0)[corners].sum(axis=1)
-        bounds = np.column_stack([above @ gains, below @ gains]) + corner_gain[:, None]
-        off = above | below
-        if np.count_nonzero(off) < off.size - corners.size:
-            bounds += (~off @ np.maximum(gains, 0) - corner_gain)[:, None]
+        on_plane = ~(above | below)
+        bounds = np.column_stack([above @ gains, below @ gains]) + (on_plane @ np.maximum(gains, 0))[:, None]
         for index in np.argsort(-bounds, axis=None, kind="stable"):
             plane, side = divmod(int(index), 2)
             if bounds[plane, side] < best:
                 break
-            outright, on = (above, below)[side][plane], ~off[plane]
+            outright, on = (above, below)[side][plane], on_plane[plane]
             if (mark := outright.tobytes() + on.tobytes()) in seen:
                 continue
             seen.add(mark)
@@ -89,20 +85,17 @@ def _most_gain(lifted: Floats, gains: Floats, pivots: Rows) -> Floats:
     return np.asarray(total / 2 + lead + on_pivots @ np.maximum(gains, 0))
 
 
-def _hyperplanes(lifted: Floats, pivots: Rows) -> tuple[Floats, Rows]:
-    """The hyperplanes through a set of pivots and one more point, as unit normals with offsets, and those points."""
+def _hyperplanes(lifted: Floats, pivots: Rows) -> Floats:
+    """The hyperplanes through a set of pivots and one more point, as unit normals with offsets."""
     count, width = lifted.shape
     corners = np.column_stack([np.repeat(pivots, count, axis=0), np.tile(np.arange(count), len(pivots))])
     spanning = lifted[corners]
-    if width == 3:
-        normals = np.cross(spanning[:, 0], spanning[:, 1])
-    else:
-        minors = [[column for column in range(width) if column != dropped] for dropped in range(width)]
-        normals = np.linalg.det(spanning[:, :, minors].swapaxes(1, 2)) * (-1) ** np.arange(width)
+    minors = [[column for column in range(width) if column != dropped] for dropped in range(width)]
+    normals = np.linalg.det(spanning[:, :, minors].swapaxes(1, 2)) * (-1) ** np.arange(width)
     lengths = np.linalg.norm(normals[:, :-1], axis=1)
     edges = np.linalg.norm(spanning[:, 1:] - spanning[:, :1], axis=2).prod(axis=1)
     proper = (lengths > 1e-9 * edges) & (corners[:, :-1] != corners[:, -1:]).all(axis=1)
-    return normals[proper] / lengths[proper, None], corners[proper]
+    return np.asarray(normals[proper] / lengths[proper, None])
 
 
 # Biases are dyadic numbers plus this irrational one, so that gridded data never fall exactly on a boundary.

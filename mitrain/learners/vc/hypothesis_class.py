@@ -18,12 +18,16 @@ from mitrain.errors import InputError
 from mitrain.estimate import Floats
 
 
+def as_floats(values: Any, fault: str, advice: str) -> Floats:
+    try:
+        return np.asarray(values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{fault} ({error}). {advice}.") from error
+
+
 def as_points(x: Any, features: int | None = None) -> Floats:
     """Finite features, one row per point."""
-    try:
-        points = np.asarray(x, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The features are not a dense array of numbers ({error}). Encode them first.") from error
+    points = as_floats(x, "The features are not a dense array of numbers", "Encode them first")
     if points.ndim == 1:
         points = points[:, None]
     if points.ndim != 2 or points.size == 0:
@@ -35,22 +39,15 @@ def as_points(x: Any, features: int | None = None) -> Floats:
         )
     if not np.isfinite(points).all():
         row = int(np.argmin(np.isfinite(points).all(axis=1)))
-        raise InputError(
-            f"Row {row} has a missing or infinite feature, which no boundary can place. Fill it or drop it."
-        )
+        raise InputError(f"Row {row} has a missing or infinite feature, which no boundary can place. Fill or drop it.")
     return points
 
 
 def as_labels(y: Any, rows: int, *, binary: bool) -> Floats:
     """Labels in [0, 1], where squared loss is bounded by 1 and, on 0 and 1, is the 0-1 loss."""
-    try:
-        labels = np.asarray(y, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The labels are not numbers ({error}). Pass y == positive_class.") from error
+    labels = as_floats(y, "The labels are not numbers", "Pass y == positive_class")
     if labels.shape != (rows,):
-        raise InputError(
-            f"There are {rows} rows of features but labels of shape {labels.shape}. Give one label per row."
-        )
+        raise InputError(f"X has {rows} rows, but y has shape {labels.shape}. Give one label per row.")
     wrong = labels[~((labels == 0) | (labels == 1) if binary else (labels >= 0) & (labels <= 1))]
     if len(wrong):
         needed = "be 0 or 1" if binary else "lie in [0, 1]"
@@ -61,9 +58,7 @@ def as_labels(y: Any, rows: int, *, binary: bool) -> Floats:
 
 def as_pair(sample: Any) -> tuple[Any, Any]:
     if not isinstance(sample, tuple) or len(sample) != 2:
-        raise InputError(
-            f"The data are a {type(sample).__name__}, but an ERM needs a tuple (X, y) of features and labels."
-        )
+        raise InputError(f"The data are a {type(sample).__name__}, but an ERM needs features and labels as (X, y).")
     return sample
 
 
@@ -117,6 +112,11 @@ class HypothesisClass(ABC):
     def _target(self) -> Floats:
         """The parameters of the member that labels synthetic data."""
 
+    @property
+    def _noisy_limit(self) -> float:
+        """The largest sample that is solved when no member fits it perfectly."""
+        return math.inf
+
     @abstractmethod
     def _predict(self, parameters: Floats, x: Floats) -> NDArray[Any]:
         """One row of predictions for each row of parameters."""
@@ -136,11 +136,6 @@ class HypothesisClass(ABC):
 
     @abstractmethod
     def _describe(self, parameters: tuple[float, ...]) -> str: ...
-
-    @property
-    def _noisy_limit(self) -> float:
-        """The largest sample that is solved when no member fits it perfectly."""
-        return math.inf
 
     def _is_continuous(self, tie_break: str) -> bool:
         """Whether the output varies continuously with the sample."""

@@ -22,7 +22,6 @@ class SortedSamples:
         # Sorting small integers that carry their label is several times faster than an argsort and two gathers.
         self._codes = (2 * ranks + y).astype(np.int32).take(rows)
         self._codes.sort(axis=1)
-        self._repeats = len(self._levels) < len(values)
         self.count, self.size = rows.shape
 
     def gains(self) -> NDArray[np.int32]:
@@ -31,8 +30,6 @@ class SortedSamples:
 
     def at_cuts(self, scores: NDArray[Any]) -> NDArray[Any]:
         """Return the scores by position, made hugely negative where a cut would separate two equal values."""
-        if not self._repeats:
-            return scores
         ranks = self._codes >> 1
         reachable = scores.copy()
         reachable[:, 1:-1][ranks[:, 1:] == ranks[:, :-1]] = np.iinfo(scores.dtype).min // 4

@@ -6,7 +6,9 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
+from scipy import sparse
 
 from mitrain.errors import RunError
 from mitrain.estimate import Floats
@@ -115,10 +117,6 @@ def _halving_search(x: Floats, gains: NDArray[Any]) -> Flags:
         nodes = np.repeat(nodes[bounds >= best], 4, axis=0)
         nodes.reshape(-1, 4, axes, 2)[:, :, halvings % axes] += widths[halvings % axes] * QUARTERS
         nodes = nodes[(nodes[..., 0] <= nodes[..., 1]).all(axis=1) & (2 * nodes[..., 1] < places[1:].max(1)).all(1)]
-        if widths.max() > 1 and 0 < len(nodes) * len(x) < BLOCK_CELLS // 2:
-            # So few nodes are cheaper to halve again than to bound.
-            stack.append((halvings + 1, nodes, np.full(len(nodes), bounds.max())))
-            continue
         counted = np.ones((len(nodes), len(x)), dtype=bool)
         for (low, high), place, slack in zip(2 * nodes.transpose(1, 2, 0), places[1:], 2 * widths - 2, strict=True):
             shrunk = negative * int(slack)
@@ -142,9 +140,6 @@ def _halving_search(x: Floats, gains: NDArray[Any]) -> Flags:
 
 def _integer_program(x: Floats, gains: NDArray[Any]) -> Flags:
     """An integer program on ranks, so without a big-M constant: bit (face, i) says that the face cuts off point i."""
-    from scipy import sparse
-    from scipy.optimize import LinearConstraint, milp
-
     n, faces = len(x), 2 * x.shape[1]
     eye, positive = sparse.eye_array(n, format="csr"), gains > 0
     chains, limits = [], []
@@ -161,13 +156,8 @@ def _integer_program(x: Floats, gains: NDArray[Any]) -> Flags:
         ]
     )
     upper = np.concatenate([*limits, np.full(matrix.shape[0] - faces * (n - 1), np.inf)])
-    solution = milp(
-        np.concatenate([np.zeros(faces * n), gains]),
-        constraints=LinearConstraint(matrix, 0, upper),
-        integrality=1,
-        bounds=(0, 1),
-        options={"mip_rel_gap": 0},
-    )
+    cost, rules = np.concatenate([np.zeros(faces * n), gains]), (matrix, 0, upper)
+    solution = scipy.optimize.milp(cost, constraints=rules, integrality=1, bounds=(0, 1), options={"mip_rel_gap": 0})
     if not solution.success:
         raise RunError(f"SciPy's solver found no best box ({solution.message}). Use fewer examples or features.")
     return np.asarray((solution.x[: faces * n].reshape(faces, n) < 0.5).all(axis=0))
