@@ -20,7 +20,7 @@ def test_the_default_output_is_short():
 
 def test_details_show_every_theorem_beside_the_gap():
     text = run("thresholds --n 200 --noise 0.1 --supersamples 3 --details")
-    for words in ("Measured gap", "Rademacher", "Fast rate", "Un-expected", "(1.25, 1)"):
+    for words in ("measured", "Gap ≤", "Rademacher", "Fast rate", "Un-expected", "(1.25, 1)"):
         assert words in text
 
 

@@ -114,7 +114,8 @@ def test_the_first_chart_has_the_measured_losses_and_the_quoted_bound(table_repo
 
 def test_an_erm_audits_chart_shows_its_tables_numbers(erm_report):
     document = erm_report._document()
-    listed = {row[0].removesuffix(" (vacuous)"): row[2] for row in document.tables[1].rows if row[2] != "unavailable"}
+    names = {"Test loss": "Measured risk", "Gap": "Measured gap"}
+    listed = {names.get(row[0], row[1]): row[2] for row in document.tables[0].rows if row[0] != "Training loss"}
     assert {mark.label: mark.number for mark in document.charts[0].marks if mark.in_view} == listed
 
 

@@ -16,6 +16,7 @@ from mitrain.designs.tallied import TalliedRuns, Tallies
 from mitrain.document import Cell, Document, Table, short_text
 from mitrain.estimate import Estimate
 from mitrain.notices import Notice
+from mitrain.render.audit_charts import BOUNDS
 from mitrain.render.paper import Study
 from mitrain.render.summary import footnotes, loss_lines, nats, notations, quoted, short_name
 from mitrain.report import FORMAT, Report
@@ -192,6 +193,7 @@ class ERMReport(Report):
             warnings=self.warnings,
             terms=ERM_TERMS | {"cap": _COMPRESSION_CAP} if facts.compression else ERM_TERMS,
             row_tables=lambda: [Table("Consistency", ["Counterexample"], [[str(private)]])] if private else [],
+            charts=[chart for chart in usual.charts if chart.topic == BOUNDS],
             settings=list((setup.arguments | {"confidence": str(self.confidence)}).items()),
         )
 

@@ -58,7 +58,7 @@ def as_labels(y: Any, rows: int, *, binary: bool) -> Floats:
 
 def as_pair(sample: Any) -> tuple[Any, Any]:
     if not isinstance(sample, tuple) or len(sample) != 2:
-        raise InputError(f"The data are a {type(sample).__name__}, but an ERM needs features and labels as (X, y).")
+        raise InputError(f"The data are a {type(sample).__name__}, but an ERM needs a tuple (X, y).")
     return sample
 
 
