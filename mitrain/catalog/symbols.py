@@ -35,7 +35,6 @@ ERM_TERMS = TERMS | {
     "VC dimension": "the most points that the class can label in every way",
     "Bernstein": "constants (B, β) with E[X²] ≤ B E[X]^β, where X is a member's loss less the best member's",
     "d": "the VC dimension",
-    "C(2n, k ≤ d)": "the ways to choose at most d of 2n points",
     "R̂": "Rademacher complexity: how well the class fits random signs",
     "P(W | Z)": "the law of the trained model W over the masks of a supersample Z",
     "PAC-Bayes": "a bound by the KL divergence from the model to a prior",

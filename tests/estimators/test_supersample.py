@@ -208,9 +208,15 @@ def test_a_bit_that_never_changed_is_named_and_paid_for():
     result = evaluated_cmi(masks, losses)
     assert np.isfinite(result.per_example).all()
     assert result.warnings[0].code == "stuck_mask_bits"
-    assert result.warnings[0].fields.items() >= {"stuck": 1, "pairs": 10, "needed": 11}.items()
+    assert result.warnings[0].fields.items() >= {"stuck": 1, "pairs": 10}.items()
     assert result.high >= LN2 / 10
     assert evaluated_cmi(0 * masks, losses).high == LN2
+
+
+def test_bits_that_stay_the_same_by_chance_draw_no_warning():
+    masks, losses = channel(0, 0.3, 0.3, (5, 4, 200))
+    assert (masks.all(axis=1)).any()
+    assert "stuck_mask_bits" not in [warning.code for warning in evaluated_cmi(masks, losses).warnings]
 
 
 def test_masks_that_are_no_coin_flips_draw_a_warning():

@@ -79,16 +79,12 @@ def _moved(estimate: Estimate, value: float, low: float, high: float) -> Estimat
 
 
 def stuck_pairs(bits: Bits) -> tuple[float, tuple[Notice, ...]]:
-    """The share of pairs whose bit never changed, if chance cannot explain it, and a warning of any such pair."""
+    """The share of pairs whose bit never changed, with a warning. The correction covers as many as chance gives."""
     pairs, masks = bits[..., 0].size, bits.shape[2]
-    stuck = int(np.sum(bits.all(axis=2) | ~bits.any(axis=2)))
-    if not stuck:
+    stuck, expected = int(np.sum(bits.all(axis=2) | ~bits.any(axis=2))), pairs * 2.0 ** (1 - masks)
+    if not stuck or (expected > 1e-3 and stuck <= pdtrik(0.999, expected) + 1):
         return 0.0, ()
-    by_chance = stuck <= pdtrik(0.999, pairs * 2.0 ** (1 - masks)) + 1 and pairs * 2.0 ** (1 - masks) > 1e-3
-    needed = math.ceil(math.log2(pairs * 100)) + 1
-    effect = "The correction allows for it" if by_chance else "Each counts ln 2 toward the upper end"
-    warning = Notice("stuck_mask_bits", stuck=stuck, pairs=pairs, masks=masks, effect=effect, needed=needed)
-    return 0.0 if by_chance else stuck / pairs, (warning,)
+    return stuck / pairs, (Notice("stuck_mask_bits", stuck=stuck, pairs=pairs, masks=masks),)
 
 
 def _not_coin_flips(bits: Bits) -> tuple[Notice, ...]:
