@@ -1,7 +1,5 @@
 """I(W;S) and I(W;Zi), what noisy training reveals, and the theorems on these."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

@@ -19,7 +19,7 @@ Module = TypeVar("Module", bound=nn.Module)
 BOOKKEEPING = frozenset(vars(nn.Module()))
 HOOKS = frozenset(name for name in BOOKKEEPING if name.endswith("_hooks"))
 # The noise of `perturb_weights` is about the size of a wide layer's weights: it has an effect, but cannot overflow.
-JOSTLE = 0.02
+PERTURBATION = 0.02
 # How far to follow objects within objects, which may refer to each other.
 DEEPEST_OBJECT = 3
 
@@ -146,7 +146,7 @@ def perturb_weights(module: nn.Module, seed: int) -> None:
     """Add small noise to the trainable weights in place, since zeros (a new adapter's) would mask their inputs."""
     generator = torch.Generator().manual_seed(seed)
     for weight in trainable(module).values():
-        weight.add_(torch.randn(weight.shape, generator=generator).to(weight), alpha=JOSTLE)
+        weight.add_(torch.randn(weight.shape, generator=generator).to(weight), alpha=PERTURBATION)
 
 
 def signature(module: nn.Module) -> dict[str, Any]:

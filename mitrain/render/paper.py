@@ -1,7 +1,5 @@
 """Picked bounds as a LaTeX table for one column of a paper, and the references that it cites."""
 
-from __future__ import annotations
-
 import math
 import os
 import re
