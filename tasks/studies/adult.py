@@ -23,6 +23,7 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 import mitrain
+from tasks.output import print_table
 
 
 def stand_in() -> tuple[np.ndarray, np.ndarray]:
@@ -35,10 +36,6 @@ def stand_in() -> tuple[np.ndarray, np.ndarray]:
     return X, (odds > np.quantile(odds, 0.75)).astype(int)
 
 
-def shown(found: mitrain.Estimate) -> str:
-    return f"{found.value:.4f} [{found.low:.4f}, {found.high:.4f}]"
-
-
 def study(X: np.ndarray, y: np.ndarray, match: str) -> None:
     from lightgbm import LGBMClassifier
 
@@ -47,14 +44,15 @@ def study(X: np.ndarray, y: np.ndarray, match: str) -> None:
         "forest of 10": RandomForestClassifier(10),
         "logistic": make_pipeline(StandardScaler(), LogisticRegression()),
     }
-    print(f"{len(y):,} rows\n| Learner | Test loss | 10-fold | Gap | Time ratio |")
+    rows = []
     for name, learner in ((name, learner) for name, learner in learners.items() if match in name):
         start = time.process_time()
         test = 1 - cross_val_score(learner, X, y, cv=KFold(10, shuffle=True, random_state=0)).mean()
         middle = time.process_time()
         risks = mitrain.audit(learner, (X, y), n_jobs=1).risks
         ratio = (time.process_time() - middle) / (middle - start)
-        print(f"| {name} | {shown(risks.test)} | {test:.4f} | {shown(risks.gap)} | {ratio:.2f} |", flush=True)
+        rows.append([name, risks.test, test, risks.gap, f"{ratio:.1f}×"])
+    print_table(["Learner", "Test loss", "By 10-fold cross-validation", "Gap", "Time over cross-validation's"], rows)
 
 
 def memory(rows: int) -> None:
