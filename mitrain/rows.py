@@ -226,7 +226,7 @@ def as_array(values: Any) -> NDArray[Any]:
         return np.asarray(values.toarray())
     if is_torch(values, "Tensor"):
         # numpy has no bfloat16.
-        values = (values.float() if str(values.dtype) == "torch.bfloat16" else values).detach().cpu()
+        values = (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy(force=True)
     return np.asarray(values)
 
 

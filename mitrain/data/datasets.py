@@ -16,7 +16,7 @@ from mitrain.errors import InputError
 from mitrain.nn.tensors import RandomnessWatcher, leaves
 from mitrain.notices import Notice
 from mitrain.randomness import own_globals, seed_globals
-from mitrain.rows import Lazy, LoadedData, Positions, copied, indexable
+from mitrain.rows import Lazy, LoadedData, Positions, as_array, copied, indexable
 
 # Reading holds the items and their stack at once, and the samples of the runs need room too.
 _MOST_HELD_SHARE = 1 / 4
@@ -32,11 +32,10 @@ def read(dataset: Any) -> LoadedData:
     if type(dataset) is TensorDataset:
         return LoadedData(indexable(dataset.tensors if len(dataset.tensors) > 1 else dataset.tensors[0]))
     room = _MOST_HELD_SHARE * free()
-    with own_globals():
-        seed_globals(0)
+    with own_globals(0):
         if isinstance(dataset, IterableDataset):
-            with RandomnessWatcher() as draws:
-                data = indexable(as_columns(list(_within(room, dataset))))
+            draws = RandomnessWatcher()
+            data = indexable(as_columns(list(_within(room, dataset))))
             return LoadedData(data, warnings=(Notice("iterable_read_once"),) if draws.made else ())
         if not len(dataset):
             raise InputError("The dataset has no items. Check its path and any filter.")
@@ -47,18 +46,18 @@ def read(dataset: Any) -> LoadedData:
             if not fits:
                 return LoadedData(Items(dataset), dataset)
             # An augmentation of a rare class may escape the probe.
-            with RandomnessWatcher() as draws:
-                data = as_columns([dataset[row] for row in range(len(dataset))])
+            draws = RandomnessWatcher()
+            data = as_columns([dataset[row] for row in range(len(dataset))])
             if not draws.made:
                 return LoadedData(indexable(data))
         plain, note = _plain(dataset, rows)
         items = Items(dataset if plain is None else plain)
         data = indexable(items[np.arange(len(dataset))]) if fits else items
         unseeded = _content(Items(dataset)[rows]) != _content(Items(dataset)[rows])
-    notes, warnings = ((), (note,)) if plain is None else ((note,), ())
-    return LoadedData(
-        data, dataset, True, notes, (*warnings, Notice("dataset_own_generator")) if unseeded else warnings
-    )
+    warnings = (Notice("dataset_own_generator"),) if unseeded else ()
+    if plain is None:
+        return LoadedData(data, dataset, augments=True, warnings=(note, *warnings))
+    return LoadedData(data, dataset, augments=True, notes=(note,), warnings=warnings)
 
 
 def _within(room: float, stream: Iterable[Any]) -> Iterator[Any]:
@@ -106,9 +105,8 @@ class Sample(Subset[Any]):
 
     def drawn(self, seed: int) -> Any:
         """One draw of each row, for a learner that takes tensors."""
-        with own_globals():
-            # The run itself starts from `seed`, and must not repeat the augmentation's numbers.
-            seed_globals(int(np.random.default_rng([seed, 1]).integers(2**32)))
+        # The run itself starts from `seed`, and must not repeat the augmentation's numbers.
+        with own_globals(int(np.random.default_rng([seed, 1]).integers(2**32))):
             return as_columns([self[row] for row in range(len(self))])
 
 
@@ -172,7 +170,7 @@ def _without_random_transforms(dataset: Any, rows: Positions) -> Any:
         return None
     plain, kept = copy.copy(dataset), list[Any]()
     try:
-        plain.transform = partial(_chained, kept)
+        plain.transform = partial(reduce, lambda value, step: step(value), kept)
         for step in _steps(transform):
             kept.append(step)
             if _is_random(plain, rows):
@@ -197,14 +195,9 @@ def _steps(transform: Any) -> list[Any]:
     return [transform]
 
 
-def _chained(steps: list[Any], value: Any) -> Any:
-    return reduce(lambda done, step: step(done), steps, value)
-
-
 def _is_random(dataset: Any, rows: Positions) -> bool:
-    with RandomnessWatcher() as draws:
-        differ = any(_content(dataset[row]) != _content(dataset[row]) for row in rows.tolist())
-    return differ or draws.made
+    draws = RandomnessWatcher()
+    return any(_content(dataset[row]) != _content(dataset[row]) for row in rows.tolist()) or draws.made
 
 
 def _content(item: Any) -> list[bytes]:
@@ -213,10 +206,6 @@ def _content(item: Any) -> list[bytes]:
 
 def _arrays(item: Any) -> list[np.ndarray[Any, Any]]:
     """The numbers in an item, pictures included."""
-    found = (
-        (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).to_dense().numpy(force=True)
-        if isinstance(leaf, Tensor)
-        else np.asarray(leaf)
-        for leaf in leaves(tuple(item) if isinstance(item, tuple) else item)
-    )
+    parts = leaves(tuple(item) if isinstance(item, tuple) else item)
+    found = (as_array(leaf.to_dense()) if isinstance(leaf, Tensor) else np.asarray(leaf) for leaf in parts)
     return [array for array in found if array.dtype.kind != "O"]

@@ -6,12 +6,11 @@ these is tried, and a module that fails any is left whole.
 """
 
 import hashlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import zip_longest
-from typing import Any, cast
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -19,57 +18,54 @@ from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from mitrain.errors import InputError
-from mitrain.nn.modules import (
-    copy_of,
-    first_difference,
-    is_frozen,
-    perturb_weights,
-    trainable,
-    unregistered_state,
-    untrained,
-)
-from mitrain.nn.tensors import (
-    RandomnessWatcher,
-    call,
-    close,
-    cut,
-    evaluating,
-    has_rows_first,
-    indices_checked,
-    leaves,
-    mapped,
-)
+from mitrain.nn import modules, tensors
+from mitrain.nn.modules import copy_of, trainable
+from mitrain.nn.tensors import call, cut, leaves, mapped
 from mitrain.randomness import own_globals, seed_globals
 
-ROWS_PER_PASS = 16
+ROWS_PER_PASS, PROBED_ROWS = 16, 8
+# With less of the arithmetic frozen, looking features up costs about what it saves.
+LEAST_FROZEN_SHARE = 1 / 4
 # What Python spends on holding one small tensor.
 _BYTES_PER_TENSOR = 600
 
 
-class Split(ABC):
-    """`call(split.head(module), split.features(inputs))` is `call(module, inputs)`."""
+class Split:
+    """`call(split.head(module), split.features(inputs))` is `call(module, inputs)`.
 
-    def __init__(self) -> None:
+    `forms` names the frozen submodules. The head runs the user's own forward pass, with stand-ins for them.
+    """
+
+    def __init__(self, module: nn.Module, forms: dict[str, TreeSpec]) -> None:
         self.room, self.rows_per_pass = 0.0, ROWS_PER_PASS
+        self._module, self._forms = copy_of(module), forms
         self._known: dict[bytes, list[Tensor]] = {}
         self._verified: WeakSet[nn.Module] = WeakSet()
 
-    @abstractmethod
     def head(self, module: nn.Module) -> nn.Module:
         """A copy without the backbone, with its trainable parameters in the same order."""
+        stand_ins = {}
+        for name, form in self._forms.items():
+            self._verify(part := module.get_submodule(name), own := self._module.get_submodule(name))
+            stand_ins[id(part)] = _StandIn(own, form)
+        return _Head(copy_of(module, stand_ins), list(self._forms))
 
-    @abstractmethod
     def whole(self, head: nn.Module) -> nn.Module:
         """The module again, with a backbone of its own and the head's trainable parameters."""
+        inner = head.get_submodule("module")
+        parts = {id(inner.get_submodule(name)): copy_of(self._module.get_submodule(name)) for name in self._forms}
+        shared = {id(weight): weight for weight in trainable(inner).values()}
+        return copy_of(inner, parts | shared).train(head.training)
 
-    @abstractmethod
-    def features(self, inputs: Any) -> Any: ...
+    def features(self, inputs: Any) -> Any:
+        return inputs, tuple(self._recalled(inputs))
 
-    @abstractmethod
-    def _compute(self, inputs: Any) -> list[Tensor]: ...
+    def _compute(self, inputs: Any) -> list[Tensor]:
+        seen = _observed(self._module.eval(), list(self._forms), inputs)
+        return [tensor for name in self._forms for tensor in seen[name][0]]
 
     def _verify(self, part: nn.Module, own: nn.Module) -> None:
-        if part not in self._verified and first_difference(untrained(own), untrained(part)):
+        if part not in self._verified and modules.first_difference(modules.untrained(own), modules.untrained(part)):
             raise InputError(
                 "make_module built another frozen backbone for this run than for the first ones, whose features are "
                 "being reused. Build the same one each time, or pass the loss as objective=, which reuses nothing."
@@ -99,59 +95,24 @@ class Split(ABC):
 class Prefix(Split):
     """The first layers of a `Sequential`. What follows them may be a plain perceptron, which trains fastest."""
 
-    def __init__(self, layers: nn.Sequential) -> None:
-        super().__init__()
-        self._layers = layers
-
     def head(self, module: nn.Module) -> nn.Module:
-        assert isinstance(module, nn.Sequential)
-        for part, own in zip(module, self._layers, strict=False):
+        assert isinstance(module, nn.Sequential) and isinstance(self._module, nn.Sequential)
+        for part, own in zip(module, self._module, strict=False):
             self._verify(part, own)
-        rest = module[len(self._layers) :]
+        rest = module[len(self._module) :]
         rest.training = module.training
         return copy_of(rest)
 
     def whole(self, head: nn.Module) -> nn.Module:
-        module = nn.Sequential()
-        for name, layer in (*copy_of(self._layers)._modules.items(), *head._modules.items()):
-            module.add_module(name, layer)
+        module = copy_of(self._module)
+        module._modules.update(head._modules)
         return module.train(head.training)
 
     def features(self, inputs: Any) -> Any:
         return self._recalled(inputs)[0]
 
     def _compute(self, inputs: Any) -> list[Tensor]:
-        return [call(self._layers.eval(), inputs)]
-
-
-class Parts(Split):
-    """Frozen submodules anywhere. The head runs the user's own forward pass, with stand-ins for them."""
-
-    def __init__(self, module: nn.Module, forms: dict[str, TreeSpec]) -> None:
-        super().__init__()
-        self._module, self._forms = module, forms
-
-    def head(self, module: nn.Module) -> nn.Module:
-        for name in self._forms:
-            self._verify(module.get_submodule(name), self._module.get_submodule(name))
-        stand_ins = {
-            id(module.get_submodule(name)): _StandIn(self._module.get_submodule(name), form)
-            for name, form in self._forms.items()
-        }
-        return _Head(copy_of(module, stand_ins), list(self._forms))
-
-    def whole(self, head: nn.Module) -> nn.Module:
-        inner = head.get_submodule("module")
-        parts = {id(inner.get_submodule(name)): copy_of(self._module.get_submodule(name)) for name in self._forms}
-        shared = {id(weight): weight for weight in trainable(inner).values()}
-        return copy_of(inner, parts | shared).train(head.training)
-
-    def features(self, inputs: Any) -> Any:
-        return inputs, tuple(self._recalled(inputs))
-
-    def _compute(self, inputs: Any) -> list[Tensor]:
-        seen = observed(self._module.eval(), list(self._forms), inputs)
-        return [tensor for name in self._forms for tensor in seen[name][0]]
+        return [call(self._module.eval(), inputs)]
 
 
 class _StandIn(nn.Module):
@@ -189,16 +150,16 @@ class _Head(nn.Module):
             return call(self.module, inputs)
 
 
-def observed(module: nn.Module, names: list[str], inputs: Any) -> dict[str, tuple[list[Tensor], TreeSpec]]:
+def _observed(module: nn.Module, names: list[str], inputs: Any) -> dict[str, tuple[list[Tensor], TreeSpec]]:
     """Return the outputs of the named parts that ran once, before any random draw, with one gradient-free row each."""
-    rows, calls = len(leaves(inputs)[0]), dict[str, list[Any]]()
+    rows, calls, draws = len(leaves(inputs)[0]), dict[str, list[Any]](), tensors.RandomnessWatcher()
 
     def record(name: str, _: nn.Module, __: Any, output: Any) -> None:
         parts, form = tree_flatten(output)
-        fit = has_rows_first(parts, rows) and not any(part.requires_grad for part in parts) and not draws.made
+        fit = tensors.has_rows_first(parts, rows) and not any(part.requires_grad for part in parts) and not draws.made
         calls.setdefault(name, []).append(([part.clone() for part in parts], form) if fit else None)
 
-    with RandomnessWatcher() as draws, ExitStack() as hooks:
+    with ExitStack() as hooks:
         for name in names:
             hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(record, name)))
         call(module, mapped(torch.clone, inputs))
@@ -211,11 +172,6 @@ def _row_keys(inputs: Any) -> list[bytes]:
     return [form + hashlib.sha256(row).digest() for row in torch.cat(parts, dim=1).numpy()]
 
 
-PROBED_ROWS = 8
-# With less of the arithmetic frozen, looking features up costs about what it saves.
-LEAST_FROZEN_SHARE = 1 / 4
-
-
 def split_frozen(
     module: nn.Module, inputs: Any, budget: float, *, rows_per_pass: int = ROWS_PER_PASS, names: list[str] | None = None
 ) -> Split | None:
@@ -226,7 +182,7 @@ def split_frozen(
     if not names and not _worthwhile(module, [part for _, part in _frozen_parts(module)]):
         return None
     first = leaves(inputs)[0]
-    if not isinstance(first, Tensor) or len(first) < 3 or not has_rows_first(inputs, len(first)):
+    if not isinstance(first, Tensor) or len(first) < 3 or not tensors.has_rows_first(inputs, len(first)):
         return None
     inputs = cut(inputs, slice(PROBED_ROWS))
     # A module that cannot be probed or cut trains whole.
@@ -239,26 +195,23 @@ def split_frozen(
 
 
 def _candidates(module: nn.Module, inputs: Any, names: list[str] | None) -> Iterator[Split]:
-    if names:
-        if len(forms := _reusable(copy_of(module), names, inputs)) == len(names):
-            yield Parts(copy_of(module), forms)
-        return
-    if type(module) is nn.Sequential:
+    if type(module) is nn.Sequential and not names:
         frozen = next(depth for depth, layer in enumerate(module) if trainable(layer))
         for depth in range(frozen, 0, -1):
             if _worthwhile(module, [module[:depth]]):
                 regrouped = copy_of(nn.Sequential(module[:depth], module[depth:]))
                 with suppress(Exception):
                     if (form := _reusable(regrouped, ["0"], inputs).get("0")) and form.is_leaf():
-                        yield Prefix(copy_of(cast(nn.Sequential, module[:depth])))
-    forms = _reusable(copy_of(module), [name for name, _ in _frozen_parts(module)], inputs)
-    if _worthwhile(module, list(map(module.get_submodule, forms))):
-        yield Parts(copy_of(module), forms)
+                        yield Prefix(module[:depth], {})
+    forms = _reusable(copy_of(module), names or list(dict(_frozen_parts(module))), inputs)
+    enough = len(forms) == len(names) if names else _worthwhile(module, list(map(module.get_submodule, forms)))
+    if enough:
+        yield Split(module, forms)
 
 
 def _frozen_parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
-        if is_frozen(child):
+        if modules.is_frozen(child):
             yield prefix + name, child
         else:
             yield from _frozen_parts(child, f"{prefix}{name}.")
@@ -274,40 +227,36 @@ def _worthwhile(module: nn.Module, parts: Sequence[nn.Module]) -> bool:
 
 def _reusable(module: nn.Module, names: list[str], inputs: Any) -> dict[str, TreeSpec]:
     """Map each named part whose output for a row depends only on that row to its output structure. Alters `module`."""
-    loose, buffers = unregistered_state(module), {name: buffer.clone() for name, buffer in module.named_buffers()}
-    first = observed(module, names, inputs)
-    perturb_weights(module, 0)
-    again = observed(module, names, inputs)
-    if first_difference(loose, unregistered_state(module)):
+    loose, buffers = (
+        modules.unregistered_state(module),
+        {name: buffer.clone() for name, buffer in module.named_buffers()},
+    )
+    first = _observed(module, names, inputs)
+    modules.perturb_weights(module, 0)
+    again = _observed(module, names, inputs)
+    if modules.first_difference(loose, modules.unregistered_state(module)):
         return {}
     changed = [name for name, buffer in module.named_buffers() if not torch.equal(buffer, buffers[name])]
     half = len(leaves(inputs)[0]) // 2
     # A batch statistic, such as the maximum, may be equal in both halves, so rows are also tried beside rescaled ones.
-    odd = mapped(
-        lambda leaf: torch.cat([leaf[:half], 3 * leaf[half:] + 1]) if leaf.is_floating_point() else leaf, inputs
-    )
-    with evaluating(module), indices_checked(leaves(inputs)[0].device):
+    odd = mapped(lambda x: torch.cat([x[:half], 3 * x[half:] + 1]) if x.is_floating_point() else x, inputs)
+    with tensors.evaluating(module), tensors.indices_checked(leaves(inputs)[0].device):
         batches = [(slice(half), odd), *((own, cut(inputs, own)) for own in (slice(half), slice(half, None)))]
-        trials = [(rows, observed(module, names, batch)) for rows, batch in batches]
+        trials = [(rows, _observed(module, names, batch)) for rows, batch in batches]
 
     def holds(name: str, outputs: list[Tensor]) -> bool:
         if any(name not in seen for seen in (again, *(seen for _, seen in trials))):
             return False
-        return (
-            not any(buffer.startswith(f"{name}.") for buffer in changed)
-            and all(map(torch.equal, outputs, again[name][0]))
-            and all(
-                close(output[rows], other[: len(output[rows])])
-                for rows, seen in trials
-                for output, other in zip(outputs, seen[name][0], strict=True)
-            )
-        )
+        if any(path.startswith(f"{name}.") for path in changed) or not all(map(torch.equal, outputs, again[name][0])):
+            return False
+        pairs = ((own[rows], other) for rows, seen in trials for own, other in zip(outputs, seen[name][0], strict=True))
+        return all(tensors.close(own, other[: len(own)]) for own, other in pairs)
 
     return {name: form for name, (outputs, form) in first.items() if holds(name, outputs)}
 
 
 def _agrees(split: Split, module: nn.Module, inputs: Any) -> bool:
-    perturb_weights(module, 0)
+    modules.perturb_weights(module, 0)
     head = split.head(module)
     if [weight.shape for weight in trainable(head).values()] != [weight.shape for weight in trainable(module).values()]:
         return False
@@ -318,6 +267,6 @@ def _agrees(split: Split, module: nn.Module, inputs: Any) -> bool:
             seed_globals(0)
             outputs.append(call(one, mapped(torch.clone, batch)).detach())
             one.eval()
-        if not close(*outputs):
+        if not tensors.close(*outputs):
             return False
     return True

@@ -16,6 +16,10 @@ from mitrain.nn.tensors import as_logits, as_tensor, indices_checked, logits_of,
 from mitrain.nn.tokens import per_sequence
 from mitrain.rows import as_array
 
+_MOST_ROWS_AT_ONCE = 256
+# 64 MB in float32. A language model gives the vocabulary's size for every token.
+_OUTPUTS_AT_ONCE = 2**24
+
 
 def probe_rows(blank: Tensor, *, indices: bool) -> Tensor:
     """Four rows of zeros and ones, then rows of either sign and of several sizes, unless the module looks up indices.
@@ -29,11 +33,6 @@ def probe_rows(blank: Tensor, *, indices: bool) -> Tensor:
     sizes = torch.tensor([0.25, 1, 4, 64], dtype=torch.float64).view(4, *[1] * (blank.ndim - 1))
     positive = (places * 7 % 11 + 1) * sizes / 8
     return torch.cat([binary, positive, positive * (-1) ** places, -positive])
-
-
-_MOST_ROWS_AT_ONCE = 256
-# 64 MB in float32. A language model gives the vocabulary's size for every token.
-_OUTPUTS_AT_ONCE = 2**24
 
 
 class FixedModule:
@@ -129,9 +128,9 @@ class Predictor(FixedModule):
                 f"The rows of X have shape {tuple(table.shape[1:])}, but the model was trained on rows of shape "
                 f"{tuple(self.blank.shape[1:])}. Apply the same preprocessing."
             )
-        for start in range(0, len(table), size := self._rows_at_once):
+        for rows in table.split(self._rows_at_once):
             with torch.no_grad():
-                outputs = self.outputs(table[start : start + size])
+                outputs = self.outputs(rows)
             yield outputs[:, None] if outputs.ndim == 1 else outputs
 
 

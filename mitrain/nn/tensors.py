@@ -1,7 +1,5 @@
 """Seeding torch, and getting users' arrays into a module and out. Import this only where torch is needed anyway."""
 
-from __future__ import annotations
-
 import inspect
 import pickle
 import random
@@ -144,23 +142,18 @@ class _IndicesOnCpuFirst(TorchFunctionMode):
 
 
 class RandomnessWatcher:
-    """Watches the global generators of torch, numpy and Python. `made` says whether any has been drawn from."""
+    """`made` says whether torch's, numpy's or Python's global generator has been drawn from since this was built."""
 
-    def __enter__(self) -> RandomnessWatcher:
+    def __init__(self) -> None:
         self._start = self._states()
-        self._end: tuple[Any, ...] | None = None
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._end = self._states()
 
     @property
     def made(self) -> bool:
-        return self._start != (self._end or self._states())
+        return self._start != self._states()
 
     @property
     def outside_torch(self) -> bool:
-        return self._start[:2] != (self._end or self._states())[:2]
+        return self._start[:2] != self._states()[:2]
 
     @staticmethod
     def _states() -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,7 +14,6 @@ from mitrain.data.datasets import as_columns
 from mitrain.errors import InputError
 from mitrain.nn.tensors import RandomnessWatcher, as_tensor, leaves, mapped, moved
 from mitrain.nn.tokens import own_labels
-from mitrain.notices import Notice
 from mitrain.rows import View, as_array, as_items, blocks, copied, is_dataset, label_field, labelled, row_count, take
 
 Batch = tuple[Any, Tensor]
@@ -153,26 +152,19 @@ def item_of(sample: Any, row: int) -> Any:
     return sample[row] if is_dataset(sample) else as_items(take(sample, np.array([row])))[0]
 
 
-class Collation(NamedTuple):
-    """`in_order` is false if rows are sorted, as for a packed sequence, or joined into one."""
-
-    in_order: bool = True
-    relabels: bool = False
-    warnings: tuple[str, ...] = ()
-
-
-def collation_of(reader: Reader, blocks: Iterable[list[Any]]) -> Collation:
+def collation_of(reader: Reader, blocks: Iterable[list[Any]]) -> tuple[bool, bool, bool]:
+    """Return whether `collate` keeps rows in order (packing sorts them), draws at random, and changes the labels."""
     in_order, random, relabels = True, False, False
     for items in blocks:
-        with RandomnessWatcher() as draws:
-            first, again, backwards = (_tensors(reader, rows) for rows in (items, items, items[::-1]))
+        draws = RandomnessWatcher()
+        first, again, backwards = (_tensors(reader, rows) for rows in (items, items, items[::-1]))
         random |= draws.made or not all(map(_equal, first, again))
         # A 1-D input may hold positions, such as an EmbeddingBag's offsets, which do not move with their rows.
         pairs = [(a, b) for a, b in zip(first, backwards, strict=False) if a.ndim > 1 and len(a) == len(items)]
         pairs.append((first[-1], backwards[-1]))
         in_order &= first[-1].shape[:1] == (len(items),) and not any(_rearranged(a.flip(0), b) for a, b in pairs)
         relabels |= _relabelled(items, first[-1], in_order)
-    return Collation(in_order, relabels and not random, (Notice("random_collate"),) if random else ())
+    return in_order, random, relabels and not random
 
 
 def _tensors(reader: Reader, items: list[Any]) -> list[Tensor]:
@@ -182,9 +174,8 @@ def _tensors(reader: Reader, items: list[Any]) -> list[Tensor]:
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
-    return (first.shape, first.dtype) == (second.shape, second.dtype) and torch.allclose(
-        first, second, atol=1e-5, equal_nan=True
-    )
+    alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+    return alike and torch.allclose(first, second, atol=1e-5, equal_nan=True)
 
 
 def _rearranged(first: Tensor, second: Tensor) -> bool:

@@ -22,7 +22,7 @@ from mitrain.rows import View, as_items, is_dataset, row_count
 MOST_SCORED_ROWS = 2048
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Route:
     """How to train one learner on samples of one shape.
 
