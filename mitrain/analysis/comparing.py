@@ -25,6 +25,7 @@ from mitrain.comparison import Comparison, Difference
 from mitrain.data.adapters import Estimator, as_fit, keywords
 from mitrain.data.learner import Trained, checkpoints
 from mitrain.designs.design import Record
+from mitrain.designs.leave_out import LeaveOutRuns
 from mitrain.document import numbered
 from mitrain.errors import InputError, listed
 from mitrain.estimate import Estimate, Floats
@@ -137,11 +138,13 @@ def _minus(one: Record, other: Record) -> Record:
 
 def _information(report: Report) -> tuple[Floats | None, Floats | float]:
     """Return independent estimates of the information in the losses, and its terms by row or by pair."""
-    name = "leave_out_cmi" if report.gap_design == "leave_out" else "e_cmi"
-    found = report.information.get(name + ROUNDED) or report.information.get(name)
-    terms = None if found is None else found.per_example
-    replicates = report.runs.designs[report.gap_design].information_replicates(terms, report.runs.setup.loss.range)
-    return replicates, 0.0 if terms is None else terms
+    if isinstance(record := report.runs.designs[report.gap_design], LeaveOutRuns):
+        by_row, replicates = record.information_terms(report.runs.setup.loss.range)
+        return replicates, np.nan_to_num(by_row)
+    found = report.information.get("e_cmi" + ROUNDED) or report.information.get("e_cmi")
+    if report.gap_design != "supersample" or found is None or (terms := found.per_example) is None or terms.ndim != 2:
+        return None, 0.0
+    return terms.mean(axis=1) if len(terms) > 1 else terms[0], terms
 
 
 def _conclusion(reports: Mapping[str, Report], *, paired: bool = True) -> tuple[str, list[str]]:

@@ -216,7 +216,7 @@ def by_slice(runs: Runs, labels: Any, *, confidence: float) -> pd.DataFrame:
     }
     terms = np.array(
         [
-            information_terms(member, x, seen.rounds, share=seen.share, ends=limits or (x.min(0), x.max(0))).values
+            information_terms(member, x, seen.rounds, share=seen.share, ends=limits or (x.min(0), x.max(0)))[0]
             for member, x in zip(seen.member, seen.losses, strict=True)
         ]
     )

@@ -87,7 +87,7 @@ def keeps_first_fit(session: Session, before: Identity, after: Identity, order: 
 
 
 def check_enumerable(layout: Layout, outcomes: Mapping[Run, Outcome]) -> None:
-    for run in layout.repeats() if any(design.exact for design in layout) else ():
+    for run in layout.repeats() if any(design.exhaustive for design in layout) else ():
         original = run._replace(repeat=False)
         if run in outcomes and original in outcomes and not _agree(outcomes[run], outcomes[original], tolerance=0):
             raise InputError(Notice("enumeration_needs_determinism", original=str(original)))

@@ -128,10 +128,6 @@ class Record(ABC):
     def measure(self, findings: Findings) -> None:  # noqa: B027
         """Add the quantities and theorem inputs that follow from this record alone."""
 
-    def information_replicates(self, terms: Floats | None, limits: Limits | None) -> Floats | None:
-        """Return independent estimates of the information in the losses, whose terms are given, for comparisons."""
-        return None
-
     def sizes(self) -> dict[str, Any]:
         """Its part of the `setup` in a report's JSON."""
         return {}
@@ -159,6 +155,7 @@ class Design(ABC):
         holds_out: As in its `Record`.
         keeps_output: Whether each run's W, and what the learner states of it, is kept.
         bytes_per_example: The least that a run records, for the memory guard.
+        exhaustive: Whether it enumerates its training sets, which is exact only if seeds do not matter.
     """
 
     name: ClassVar[str]
@@ -166,16 +163,13 @@ class Design(ABC):
     holds_out: ClassVar[bool] = True
     keeps_output: ClassVar[bool] = False
     bytes_per_example: ClassVar[int] = 8
+    exhaustive = False
 
     n: int
     seed: int = field(default=0, compare=False)
 
     def fitted(self, available: int | None, unit: str) -> Self:
         """Return the design for a table of `available` examples, or None for a sampling function. Refuse bad sizes."""
-        return self
-
-    def continuing(self, stored: Self) -> Self:
-        """Return the design with any setting that a store's earlier runs were drawn by, so that new ones match."""
         return self
 
     @property
@@ -216,11 +210,6 @@ class Design(ABC):
     @property
     def count(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def exact(self) -> bool:
-        """Whether it enumerates its training sets, which is exact only if seeds do not matter."""
-        return False
 
     def settled(self, first: Outcome) -> Self:
         """The design with any size that was left open chosen from its first run."""

@@ -82,8 +82,8 @@ class Layout:
 
     def repeats(self) -> list[Run]:
         """Return the runs to train again with another seed: some of the first design's, and of any that enumerates."""
-        checked = (design for design in self if design.exact or design is self.designs[0])
-        originals = (design.first_runs(_REPEATS_IF_EXACT if design.exact else self.n_repeats) for design in checked)
+        checked = (design for design in self if design.exhaustive or design is self.designs[0])
+        originals = (d.first_runs(_REPEATS_IF_EXACT if d.exhaustive else self.n_repeats) for d in checked)
         return [run._replace(repeat=True) for runs in originals for run in runs]
 
     def probes(self) -> list[Run]:
@@ -92,7 +92,7 @@ class Layout:
     def in_training_order(self) -> list[Run]:
         """One run of each design leads, so that the first few meet every kind of work. The checks of seeds follow."""
         firsts = [run for design in self for run in design.first_runs(1)]
-        twins = [run._replace(repeat=True) for run in firsts if self[run.design].exact]
+        twins = [run._replace(repeat=True) for run in firsts if self[run.design].exhaustive]
         repeats = self.repeats()
         originals = [run._replace(repeat=False) for run in repeats]
         return list(dict.fromkeys([*firsts, *twins, *originals, *repeats, *self.runs(), *self.probes()]))
@@ -108,8 +108,9 @@ class Layout:
         return replace(self, designs=tuple(design.extended(outcomes) for design in self))
 
     def continuing(self, stored: Layout) -> Layout:
-        earlier = {type(design): design for design in stored}
-        return replace(self, designs=tuple(design.continuing(earlier.get(type(design), design)) for design in self))
+        """Return the layout with its supersamples drawn in the way that a store's earlier ones were."""
+        earlier: dict[type, Any] = {type(d): {"covering": d.covering} for d in stored if isinstance(d, Supersample)}
+        return replace(self, designs=tuple(replace(d, **earlier.get(type(d), {})) for d in self))
 
 
 def make_layout(

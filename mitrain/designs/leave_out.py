@@ -18,8 +18,8 @@ from mitrain.data.sources import Examples, Source, Table
 from mitrain.designs.design import DATA, Arrays, Design, Draw, Mask, Memberships, Record, Run, leading
 from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats, Risks
-from mitrain.estimators.intervals import FEWEST_REPLICATES, Limits
-from mitrain.estimators.leave_out import held_out_risks, information_terms, mean_information, over_rounds
+from mitrain.estimators.intervals import FEWEST_REPLICATES, Limits, mean_of, missed_share
+from mitrain.estimators.leave_out import held_out_risks, information_terms, most_information, over_rounds
 from mitrain.findings import Findings
 from mitrain.notices import Notice
 
@@ -65,9 +65,11 @@ class LeaveOutRuns(Record):
     def measure(self, findings: Findings) -> None:
         examples, limits, confidence = self.masks.shape[1], findings.limits, findings.confidence
         share, risks, (least, most) = self.n / examples, findings.designs["leave_out"], self._ends(limits)
-        terms = information_terms(self.masks.view(bool), self.losses, self.rounds, share=share, ends=(least, most))
-        found = mean_information(terms, share=share, held_out=self.count * (examples - self.n), confidence=confidence)
-        found = replace(found, method="jackknife over rounds" if self.rounds else "plug-in")
+        (values, replicates), entropy = self.information_terms(limits), most_information(share)
+        mean, method = mean_of(replicates, confidence=confidence), "jackknife over rounds" if self.rounds else "plug-in"
+        high = max(mean.high, mean.value, 0.0) + entropy * missed_share(self.count * (examples - self.n), confidence)
+        # The bias that remains is upward.
+        found = Estimate(mean.value, 0, high, "upper", (), np.nan_to_num(values), method).at_most(entropy)
         if limits is not None and risks.train.high < risks.test.low:
             # The theorem itself says how much information the measured losses need.
             train, test = ((end - limits[0]) / (limits[1] - limits[0]) for end in (risks.train.high, risks.test.low))
@@ -92,9 +94,9 @@ class LeaveOutRuns(Record):
         if not self.rounds:
             findings.notes.append(Notice("biased_leave_out", runs=FEWEST_REPLICATES * runs_per_round(self.n, examples)))
 
-    def information_replicates(self, terms: Floats | None, limits: Limits | None) -> Floats:
+    def information_terms(self, limits: Limits | None) -> tuple[Floats, Floats]:
         member, share = self.masks.view(bool), self.n / self.masks.shape[1]
-        return information_terms(member, self.losses, self.rounds, share=share, ends=self._ends(limits)).replicates
+        return information_terms(member, self.losses, self.rounds, share=share, ends=self._ends(limits))
 
     def _ends(self, limits: Limits | None) -> tuple[float | Floats, float | Floats]:
         """Return what losses are rounded to: their range, or without one each example's own least and greatest."""
@@ -114,8 +116,7 @@ class LeaveOutRuns(Record):
         )
 
     def scored_alike(self, available: int | None) -> list[tuple[NDArray[np.int64], Floats]]:
-        repeated = self.keys is not None and len(np.unique(self.keys)) < self.count
-        return [(self.keys, self.losses)] if repeated and self.keys is not None else []
+        return [] if self.keys is None or len(np.unique(self.keys)) == self.count else [(self.keys, self.losses)]
 
 
 @dataclass(frozen=True, kw_only=True)

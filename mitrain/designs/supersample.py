@@ -80,11 +80,6 @@ class SupersampleRuns(Record):
             enumerated=self.exhaustive,
         )
 
-    def information_replicates(self, terms: Floats | None, limits: Limits | None) -> Floats | None:
-        if terms is None or terms.ndim != 2:
-            return None
-        return np.asarray(terms.mean(axis=1) if len(terms) > 1 else terms[0])
-
     def runs_to_halve(self, confidence: float) -> int:
         """More masks on a lone supersample, else more supersamples of as many masks."""
 
@@ -141,16 +136,9 @@ class Supersample(Design):
         masks = 2**self.n if self.exhaustive else whole("n_masks", self.n_masks, least=2)
         return replace(self, n_supersamples=count, n_masks=masks)
 
-    def continuing(self, stored: Self) -> Self:
-        return replace(self, covering=stored.covering)
-
     @property
     def shape(self) -> tuple[int, ...]:
         return self.n_supersamples, self.n_masks
-
-    @property
-    def exact(self) -> bool:
-        return self.exhaustive
 
     def prefix(self, done: Container[Run]) -> Self:
         depths = (leading((Run(self.name, k, m) for m in range(self.n_masks)), done) for k in range(self.shape[0]))

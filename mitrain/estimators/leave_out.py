@@ -4,7 +4,6 @@
 """
 
 import math
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -47,24 +46,12 @@ def held_out_risks(member: Member, losses: Floats, rounds: int, *, limits: Limit
     return Risks(*map(partial(allowing_for, missed), found, (limits, limits, (-width, width))))
 
 
-@dataclass(frozen=True)
-class ExampleInformation:
-    """The information between each example's loss and whether it was trained on.
-
-    Attributes:
-        values: (N,), NaN for an example that was not seen both in and out.
-        replicates: Independent estimates of their mean, or where there are no rounds, one for each run.
-    """
-
-    values: Floats
-    replicates: Floats
-
-
 def information_terms(
     member: Member, losses: Floats, rounds: int, *, share: float, ends: tuple[float | Floats, float | Floats]
-) -> ExampleInformation:
+) -> tuple[Floats, Floats]:
     """Return each example's information between membership and its loss, rounded without bias to one of `ends`.
 
+    It is NaN for an example that was not seen both in and out. Also return independent estimates of the mean.
     The information is convex in an example's two mean losses, so taken directly it is too large. The jackknife over
     rounds removes most of that bias.
     """
@@ -81,21 +68,14 @@ def information_terms(
     if not rounds:
         # Later runs hold out the same examples again, and their terms would add nothing independent.
         by_run = np.array([_mean(direct[~kept]) for kept in member[: max(2, round(1 / (1 - share)))]])
-        return ExampleInformation(direct, by_run - by_run.mean() + _mean(direct))
+        return direct, by_run - by_run.mean() + _mean(direct)
     values, replicates = np.zeros(len(direct)), []
     for part in zip(np.array_split(member, rounds), np.array_split(losses, rounds), strict=True):
         without = information(total - _tally(*part))
         pseudo = direct + safe_share(rounds) * (rounds - 1) * (direct - np.where(np.isnan(without), direct, without))
         values += pseudo / rounds
         replicates.append(_mean(pseudo))
-    return ExampleInformation(values, np.array(replicates))
-
-
-def mean_information(terms: ExampleInformation, *, share: float, held_out: int, confidence: float) -> Estimate:
-    """Return the mean information, as `upper` since the remaining bias is upward. `held_out` counts held-out losses."""
-    found, most = mean_of(terms.replicates, confidence=confidence), most_information(share)
-    high = max(found.high, found.value, 0.0) + most * missed_share(held_out, confidence)
-    return Estimate(min(found.value, most), 0, min(high, most), "upper", per_example=np.nan_to_num(terms.values))
+    return values, np.array(replicates)
 
 
 def most_information(share: float) -> float:

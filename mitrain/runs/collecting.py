@@ -1,11 +1,9 @@
 """Puts single runs' outcomes together into `Runs`."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,13 +31,10 @@ class Header:
     groups: NDArray[Any] | None = None
 
     @classmethod
-    def of(cls, setup: Setup, table: Table) -> Header:
-        if table.groups is None:
-            return cls(setup, table.index, table.labels)
-        groups = np.repeat(np.arange(table.size), table.groups.sizes)[np.argsort(table.groups.order)]
-        return cls(setup, table.index, table.labels, groups)
+    def of(cls, setup: Setup, table: Table) -> Self:
+        return cls(setup, table.index, table.labels, None if table.groups is None else table.groups.codes)
 
-    def warning(self, *texts: Notice) -> Header:
+    def warning(self, *texts: Notice) -> Self:
         return replace(self, setup=replace(self.setup, warnings=(*self.setup.warnings, *texts)))
 
 
@@ -94,14 +89,11 @@ def _runs(header: Header, layout: Layout, found: Mapping[Run, Arrays], last: Map
     unexplained = any(not np.allclose(losses, losses[_first_alike(keys)], atol=0) for keys, losses in scored)
     return Runs(
         designs=records,
-        setup=header.setup,
+        **vars(header),
         deterministic=_alike(twins, ("key", "weights", "losses", "predictions", "train", "test")),
         deterministic_before_noise=_alike(twins, _BEFORE_NOISE),
         leak=_leak(originals, with_output) or (_UNEXPLAINED if unexplained else None),
         clipped_fraction=float(np.divide(*np.sum(clipped, axis=0))) if clipped else None,
-        index=header.index,
-        labels=header.labels,
-        groups=header.groups,
         outputs=_outputs([found[run] for run in layout.lead.runs()]),
     )
 
@@ -145,11 +137,6 @@ def _ragged(layout: Layout, outcomes: Mapping[Run, Outcome]) -> list[Notice]:
     return [Notice("ragged_record", name=name) for name in ragged]
 
 
-def _first_alike(keys: NDArray[np.int64]) -> NDArray[np.intp]:
-    _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
-    return first[codes]
-
-
 def _varies(found: Sequence[Arrays], name: str) -> bool:
     return len({str(arrays[name].tolist()) if name in arrays else None for arrays in found}) > 1
 
@@ -173,8 +160,11 @@ def _leak(found: Sequence[Arrays], with_output: Sequence[Arrays]) -> str | None:
         return "a setting or features that the fit chose from the data"
     if _varies(with_output, "noise_std"):
         return "the noise level, which differs between runs"
-    for name in ("weights", *_BEFORE_NOISE):
-        shapes = {np.shape(arrays.get(name, ())) for arrays in with_output}
-        if len(shapes) > 1:
-            return "the size of the output, which differs between runs"
+    if any(len({np.shape(own.get(name, ())) for own in with_output}) > 1 for name in ("weights", *_BEFORE_NOISE)):
+        return "the size of the output, which differs between runs"
     return None
+
+
+def _first_alike(keys: NDArray[np.int64]) -> NDArray[np.intp]:
+    _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
+    return first[codes]

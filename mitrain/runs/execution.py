@@ -1,5 +1,6 @@
 """Sends runs to workers through joblib, and hands back their outcomes as they finish."""
 
+import copy
 import math
 import numbers
 import os
@@ -31,28 +32,16 @@ from mitrain.notices import Notice
 from mitrain.randomness import one_thread, own_globals, unseeded_libraries
 from mitrain.redaction import without_secrets
 from mitrain.runs.identity import flattened
-from mitrain.runs.memory import most_workers
 from mitrain.runs.workers import OwnGenerators, Packed, ProcessSettings, end_with, pickled
 
 # Long enough to hide a task's overhead, short enough that a crash loses little.
 _TASK_SECONDS = 0.15
 # Starting workers takes about two seconds, which less work than this does not win back.
 _WORTH_WORKERS_SECONDS = 6.0
+# What a worker takes once it has loaded numpy, scipy and scikit-learn.
+_BYTES_PER_WORKER = 170_000_000
 
-Receiver = Callable[[Run, Outcome], None]
-
-
-@dataclass
-class Failure:
-    """An error as data, so that it reads the same from a worker as from this process."""
-
-    run: Run
-    error: MitrainError
-    trace: str
-    cause: BaseException | None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"cause": None}  # Users' exceptions need not survive pickling.
+Failure = tuple[Run, MitrainError]
 
 
 class Job(ABC):
@@ -60,13 +49,10 @@ class Job(ABC):
 
     preloads_torch = False
     """Whether to import torch first. A run that imports it is unseeded and is repeated, which would exceed a budget."""
+    batched = False
+    """Whether `_train` takes several runs at once."""
 
-    @property
-    def batched(self) -> bool:
-        """Whether `_train` takes several runs at once."""
-        return False
-
-    def __call__(self, runs: Sequence[Run], receive: Receiver) -> Failure | None:
+    def __call__(self, runs: Sequence[Run], receive: Callable[[Run, Outcome], None]) -> Failure | None:
         """Hand over each run's outcome as it finishes, up to the first run that fails."""
         batches = deque([list(runs)] if self.batched else [[run] for run in runs])
         if self.preloads_torch:
@@ -81,8 +67,9 @@ class Job(ABC):
                 except (Exception, SystemExit) as error:
                     if len(batch) == 1:
                         refusal = self._error(batch[0], error)
-                        cause = error.__cause__ if refusal is error else error
-                        return Failure(batch[0], refusal, traceback.format_exc(), cause)
+                        if refusal is not error:
+                            refusal.__cause__ = error
+                        return batch[0], refusal
                     # Halving finds the run at fault, and also gets past a batch too large for its device.
                     batches.extendleft([batch[len(batch) // 2 :], batch[: len(batch) // 2]])
                     continue
@@ -124,8 +111,8 @@ class _Result:
 class Executor:
     """Runs a job in this process, in local workers, or on whatever backend `joblib.parallel_config` has set."""
 
-    def __init__(self, job: Job, n_jobs: int | None, receive: Receiver) -> None:
-        self.job, self.receive = job, receive
+    def __init__(self, job: Job, n_jobs: int | None) -> None:
+        self.job, self.outcomes = job, dict[Run, Outcome]()
         backend, configured = get_active_backend()
         self.cluster = backend if type(backend).__name__ == "DaskDistributedBackend" and n_jobs != 1 else None
         self.n_jobs = n_jobs or configured or (-1 if self.cluster else None)
@@ -134,10 +121,11 @@ class Executor:
         self.seconds_per_task = math.inf
         self.runs_per_batch: int | None = None
         self.one_process = False
-        self._done: set[Run] = set()
-        self._spare: int | None = None
 
-    def pilot(self, runs: Sequence[Run]) -> None:
+    def receive(self, run: Run, outcome: Outcome) -> None:
+        self.outcomes[run] = outcome
+
+    def time_first(self, runs: Sequence[Run]) -> None:
         """Do the first few runs alone. They show errors early, and how long a run takes."""
         if not runs:
             return
@@ -150,19 +138,20 @@ class Executor:
             if time.perf_counter() - began > 2:
                 break
 
-    def train(self, runs: Sequence[Run]) -> None:
-        """Do these runs as one task: on the cluster if there is one, and else in this process."""
+    def train(self, runs: Sequence[Run]) -> Outcome:
+        """Do these runs as one task, on the cluster or else in this process, and return the first one's outcome."""
         self._execute([runs], workers=self.cluster is not None)
+        return self.outcomes[runs[0]]
 
     def in_new_process(self, runs: Sequence[Run]) -> dict[Run, Outcome]:
         """The outcomes from a process that is started for them, or none if the job cannot be done there."""
         with suppress(Exception), ProcessPoolExecutor(1, initializer=end_with, initargs=(os.getpid(),)) as pool:
-            packed = pickled((self.job, ProcessSettings.here(local=True)), {}, may_import=False)
+            packed = pickled((self.job, ProcessSettings(local=True)), {}, may_import=False)
             return dict(pool.submit(_work, self._token, packed, runs, sys.path).result().outcomes)
         return {}
 
     def finish(self, runs: Sequence[Run], spare: int | None = None) -> None:
-        self._spare = spare
+        """`spare` is the memory that workers may take; by default all that is free."""
         size = self.runs_per_batch or max(1, int(_TASK_SECONDS / self.seconds_per_task))
         n_jobs = self.n_jobs
         if n_jobs is None:
@@ -171,7 +160,7 @@ class Executor:
         tasks = [runs[start : start + size] for start in range(0, len(runs), size)]
         workers = self.cluster is not None or effective_n_jobs(n_jobs) > 1
         try:
-            self._execute(tasks, workers=workers and bool(tasks))
+            self._execute(tasks, workers=workers and bool(tasks), spare=spare)
         except Exception as error:
             if not workers or self.n_jobs is not None or isinstance(error, StoreError):
                 raise
@@ -181,17 +170,17 @@ class Executor:
 
     def _go_on_here(self, tasks: Sequence[Sequence[Run]]) -> None:
         self.cluster, self.n_jobs = None, 1
-        left = [[run for run in task if run not in self._done] for task in tasks]
+        left = [[run for run in task if run not in self.outcomes] for task in tasks]
         self._execute([task for task in left if task], workers=False)
 
-    def _execute(self, tasks: Sequence[Sequence[Run]], *, workers: bool) -> None:
+    def _execute(self, tasks: Sequence[Sequence[Run]], *, workers: bool, spare: int | None = None) -> None:
         """Run the tasks. After a failure start no more, and raise the earliest error, as a serial audit would."""
         failures: list[Failure] = []
         wanted = (task for task in tasks if not failures)
         packed = self._packed() if workers and self._on_cluster is None else None
         if self.cluster is not None:
             results = self._from_cluster(packed, tasks)
-        elif packed is not None and (count := self._affordable(packed.nbytes)) > 1:
+        elif packed is not None and (count := self._affordable(packed.nbytes, spare)) > 1:
             results = self._from_workers(packed, wanted, count)
         else:
             results = (_Result({}, self.job(task, self.receive)) for task in wanted)
@@ -202,32 +191,30 @@ class Executor:
                     break
                 for run, outcome in result.outcomes.items():
                     self.receive(run, outcome)
-                    self._done.add(run)
                 failures += [result.failure] if result.failure else []
         if unsound:
             if self.n_jobs is not None:
                 warnings.warn(Notice("without_workers", reason=without_secrets(unsound)), stacklevel=1)
             self._go_on_here(tasks)
         elif failures:
-            order = {run: place for place, run in enumerate(run for task in tasks for run in task)}
-            first = min(failures, key=lambda failure: order[failure.run])
-            if first.cause is None:
-                first.error.add_note(f"In the worker:\n{first.trace}")
-            raise first.error from first.cause
+            order = list(chain(*tasks))
+            raise min(failures, key=lambda failure: order.index(failure[0]))[1]
 
     def _packed(self) -> Packed | None:
         try:
-            job = self.job, ProcessSettings.here(local=self.cluster is None)
+            job = self.job, ProcessSettings(local=self.cluster is None)
             return pickled(job, self.job.code(), may_import=self.n_jobs is not None)
         except Exception as error:
             if self.n_jobs is None:
                 return None
             raise InputError(Notice("cannot_pickle", error=error)) from error
 
-    def _affordable(self, job_bytes: int) -> int:
+    def _affordable(self, job_bytes: int, spare: int | None) -> int:
         """The number of workers, which only memory keeps below what was asked for."""
         wanted: int = effective_n_jobs(self.n_jobs or -1)
-        most = most_workers(free() if self._spare is None else self._spare, job_bytes) if _is_local() else wanted
+        # Each worker unpacks the job, which is also held once for sending and once in shared memory.
+        room = (free() if spare is None else spare) - 2 * job_bytes
+        most = max(1, room // (_BYTES_PER_WORKER + job_bytes)) if _is_local() else wanted
         if most < wanted and self.n_jobs is not None:
             warnings.warn(Notice("fewer_workers", most=most, wanted=wanted), stacklevel=1)
         return min(most, wanted)
@@ -298,5 +285,10 @@ def _work(token: str, packed: Packed, runs: Sequence[Run], paths: Sequence[str] 
     (job, settings, generators), outcomes = unpacked, dict[Run, Outcome]()
     with settings.applied():
         failure = job([Run(*run) for run in runs], outcomes.__setitem__)
+    if failure:
+        # Users' exceptions need not survive pickling, so the cause travels as text.
+        sent_back = copy.copy(failure[1])
+        sent_back.add_note(f"In the worker:\n{''.join(traceback.format_exception(failure[1]))}")
+        failure = failure[0], sent_back
     path = generators.used()
     return _Result(outcomes, failure, path and f"each would repeat the draws of {path}. Draw from the rng of the run")

@@ -4,7 +4,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,8 @@ class TrainingJob(Job):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pools": {}}
 
-    @cached_property
-    def batched(self) -> bool:
-        return isinstance(self.fit, BatchedFit)
+    def __post_init__(self) -> None:
+        self.batched = isinstance(self.fit, BatchedFit)
 
     def batch(self, run: Run) -> tuple[int | None, bool]:
         if not self.batched:
@@ -70,7 +69,7 @@ class TrainingJob(Job):
 
     def identity(self, *, smoothing: bool, dataset: bool) -> Identity:
         """Everything that decides what a given run yields. The number of runs does not."""
-        n, seed, exact = self.layout.lead.n, self.layout.lead.seed, any(design.exact for design in self.layout)
+        n, seed, exact = self.layout.lead.n, self.layout.lead.seed, any(design.exhaustive for design in self.layout)
         # These draws stand for numpy's streams, which may change between its releases.
         pairs, fresh = Supersample(n=n, seed=seed, exhaustive=exact), Resample(n=n, seed=seed)
         first, rows = Run("", 0, 0), Table(np.arange(4 * n))
@@ -93,7 +92,12 @@ class TrainingJob(Job):
         replay, made, stops, laws = self._replay(runs[0], draws[0], seeds[0]), list[Any](), [], []
         with warnings.catch_warnings(record=True) as caught, watching(made.append):
             warnings.simplefilter("always")
-            for position, step, result in self._results(samples, rngs, draws[0]):
+            if self.batched:
+                results = self.fit.fit_many(samples, rngs)
+            else:
+                fitted = self.fit(samples[0], rngs[0], **self.params.of(draws[0].training))
+                results = ((0, *checkpoint) for checkpoint in checkpoints(fitted))
+            for position, step, result in results:
                 draw, output = draws[position], Output.of(result)
                 arrays = self.recorder(designs[position], draw.training, draw.scored(), output, runs[position])
                 path, law = output.trained.path, output.trained.posterior
@@ -114,7 +118,8 @@ class TrainingJob(Job):
         for records in added:
             for arrays, more in zip(outcomes[0], records, strict=True):
                 arrays.update(of_run(more))
-        if said := {_summary(warning) for warning in caught if not issubclass(warning.category, _FOR_DEVELOPERS)}:
+        texts = ((w.category, without_secrets(" ".join(str(w.message).split()))) for w in caught)
+        if said := {f"{kind.__name__}: {text[:160]}" for kind, text in texts if not issubclass(kind, _FOR_DEVELOPERS)}:
             for outcome in outcomes:
                 outcome[-1]["warnings"] = np.array(sorted(said)[:5])
         for run, design, draw, outcome in zip(runs, designs, draws, outcomes, strict=True):
@@ -165,15 +170,6 @@ class TrainingJob(Job):
             self._pools[run.design] = run.sample, design.pool(run, self.source)
         return design.draw(run, self._pools[run.design][1], self.source)
 
-    def _results(
-        self, samples: list[Any], rngs: list[np.random.Generator], first: Draw
-    ) -> Iterator[tuple[int, Any, Any]]:
-        if self.batched:
-            yield from self.fit.fit_many(samples, rngs)
-            return
-        for step, result in checkpoints(self.fit(samples[0], rngs[0], **self.params.of(first.training))):
-            yield 0, step, result
-
     def _error(self, run: Run, cause: BaseException) -> MitrainError:
         seed = self.layout[run.design].run_seed(run)
         where = f"{run} (run seed {seed}, from the audit's seed {self.layout.lead.seed})"
@@ -216,7 +212,3 @@ def _next_step(step: Any, earlier: Outcome) -> NDArray[Any]:
     if value is None or value.size != 1 or not (earlier[-1]["step"] if earlier else -np.inf) < value[0] < np.inf:
         raise InputError(f"The learner yielded the step {step!r}. Steps must be numbers, each above the one before.")
     return value.reshape(())
-
-
-def _summary(warning: warnings.WarningMessage) -> str:
-    return f"{warning.category.__name__}: {without_secrets(' '.join(str(warning.message).split()))[:160]}"

@@ -3,18 +3,15 @@
 from collections.abc import Mapping
 
 from mitrain.data.free_memory import free
-from mitrain.designs.design import Arrays, Design, Outcome, Run
+from mitrain.designs.design import Outcome, Run
 from mitrain.designs.layout import Layout
 from mitrain.errors import InputError
 
 _BYTES_PER_ARRAY = 200
 # The analysis's working memory for each number that a run keeps, by name. tasks/benchmarks/memory.py checks it.
-_WORKING_BYTES = {"test_losses": 20, "weights": 20, "updates": 20}
-_WORKING_BYTES_PER_PAIRED_LOSS, _WORKING_BYTES_PER_LOSS = 66, 18
+_WORKING_BYTES = {"test_losses": 20, "weights": 20, "updates": 20, "losses": 18, "paired_losses": 66}
 # The estimators on W also hold several matrices of runs × directions.
 _WORKING_BYTES_PER_DIRECTION = 140
-# What a worker takes once it has loaded numpy, scipy and scikit-learn.
-_BYTES_PER_WORKER = 170_000_000
 
 
 def check_memory(layout: Layout, outcomes: Mapping[Run, Outcome]) -> int:
@@ -26,11 +23,6 @@ def check_memory(layout: Layout, outcomes: Mapping[Run, Outcome]) -> int:
             f"{room / 1e9:,.3g} GB is free. Lower n, or ask for fewer runs, checkpoints or records."
         )
     return room - peak
-
-
-def most_workers(spare: int, job_bytes: int) -> int:
-    """Each worker unpacks the job, which is also held once for sending and once in shared memory."""
-    return max(1, (spare - 2 * job_bytes) // (_BYTES_PER_WORKER + job_bytes))
 
 
 def needed(layout: Layout, outcomes: Mapping[Run, Outcome]) -> int:
@@ -50,15 +42,8 @@ def needed(layout: Layout, outcomes: Mapping[Run, Outcome]) -> int:
         kept = [(name, x) for arrays in outcome for name, x in arrays.items() if name != "rows" or "mask" not in arrays]
         loose += (design.count + len(design.probes())) * sum(array.nbytes + _BYTES_PER_ARRAY for _, array in kept)
         stacked += design.count * sum(8 * array.size if name == "losses" else array.nbytes for name, array in kept)
-        working = max(working, design.count * _working_bytes(design, outcome[-1]))
+        for name, array in outcome[-1].items():
+            each = array.size * _WORKING_BYTES.get("paired_losses" if name == "losses" and array.ndim > 1 else name, 0)
+            each += _WORKING_BYTES_PER_DIRECTION * min(design.count, array.size) if name == "weights" else 0
+            working = max(working, design.count * each)
     return stacked + max(loose, working)
-
-
-def _working_bytes(design: Design, arrays: Arrays) -> int:
-    """For each run."""
-    sizes = {name: cost * arrays[name].size for name, cost in _WORKING_BYTES.items() if name in arrays}
-    if "weights" in sizes:
-        sizes["weights"] += _WORKING_BYTES_PER_DIRECTION * min(design.count, arrays["weights"].size)
-    if (losses := arrays.get("losses")) is not None:
-        sizes["losses"] = losses.size * (_WORKING_BYTES_PER_PAIRED_LOSS if losses.ndim > 1 else _WORKING_BYTES_PER_LOSS)
-    return max(sizes.values(), default=0)

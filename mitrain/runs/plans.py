@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mitrain.arguments import whole
 from mitrain.data.copies import copied_rows, with_groups
@@ -19,7 +18,6 @@ from mitrain.data.sources import Table, group_means
 from mitrain.designs.design import Arrays, Design, Run
 from mitrain.designs.layout import make_layout
 from mitrain.errors import InputError, StoreError, listed
-from mitrain.estimate import Floats
 from mitrain.files import UNFINISHED
 from mitrain.notices import Notice
 from mitrain.runs.collecting import Header, collect_finished
@@ -104,8 +102,8 @@ def read_plan(directory: Path, loss: str | Loss | None) -> Runs:
     results, faults = {}, []
     for run in layout.runs():
         try:
-            if (result := _result(directory, run)) is not None:
-                results[run] = result
+            if paths := _result_paths(directory, run):
+                results[run] = _result(paths)
         except (ValueError, OSError, StoreError) as error:
             faults.append(f"{run}: {error}")
     if loss is not None or setup.loss.name == "unstated":
@@ -120,7 +118,7 @@ def read_plan(directory: Path, loss: str | Loss | None) -> Runs:
         except (ValueError, KeyError, OSError, DivergenceError) as error:
             faults.append(f"{run}: {error}")
     if faults:
-        absent = [run for run in layout.runs() if not any(path.exists() for path in _result_paths(directory, run))]
+        absent = [run for run in layout.runs() if not _result_paths(directory, run)]
         raise StoreError(
             f"{len(faults)} results in {directory / _RESULTS} are malformed. Mend or repeat those jobs; leaving a run "
             "out would change the algorithm being measured.\n"
@@ -140,13 +138,10 @@ def _job(design: Design, table: Table, run: Run) -> dict[str, Any]:
 
 
 def _result_paths(directory: Path, run: Run) -> list[Path]:
-    return [directory / _RESULTS / f"{run}{suffix}" for suffix in (".npz", ".json")]
+    return [path for suffix in (".npz", ".json") if (path := directory / _RESULTS / f"{run}{suffix}").exists()]
 
 
-def _result(directory: Path, run: Run) -> Arrays | None:
-    present = [path for path in _result_paths(directory, run) if path.exists()]
-    if not present:
-        return None
+def _result(present: list[Path]) -> Arrays:
     if len(present) > 1:
         raise InputError("there is both an .npz and a .json result. Remove the one that is out of date.")
     fields = read_arrays(present[0]) if present[0].suffix == ".npz" else json.loads(present[0].read_bytes())
@@ -171,9 +166,7 @@ def _outcome(design: Design, run: Run, job: dict[str, Any], result: Arrays, setu
     raw = result["losses"].reshape(-1)
     losses = limited(raw, setup.loss)
     arrays: Arrays = {"clipped": np.array([np.count_nonzero(losses != raw), rows])} if setup.loss.clipped else {}
-    if setup.grouped:
-        losses = group_means(losses, np.array(job["group_sizes"]))
-    examples = np.array(job["groups" if setup.grouped else "evaluate"])
+    examples, sizes = map(np.array, (job["groups"], job["group_sizes"]) if setup.grouped else (job["evaluate"], ()))
     parameters = {
         name: finite(result[name], name) for name in ("weights", "before_noise", "noise_std") if name in result
     }
@@ -185,20 +178,14 @@ def _outcome(design: Design, run: Run, job: dict[str, Any], result: Arrays, setu
     guesses = None if setup.grouped or "predictions" not in result else finite(result["predictions"], "predictions")
     if guesses is not None and guesses.dtype.kind == "f" and np.array_equal(guesses, guesses.round()):
         guesses = guesses.astype(np.int64)
+    arrays |= design.kept_losses(group_means(losses, sizes) if setup.grouped else losses, guesses)
     if "mask" in job:
         arrays["mask"] = np.array(job["mask"], dtype=np.uint8)
         if "scores" in result:
-            # Two columns for a supersample's pairs, as its losses have.
-            shape = design.kept_losses(losses, None)["losses"].shape
-            arrays["scores"] = _scores(result["scores"].reshape(-1), job, setup).reshape(shape)
+            scores = checked_scores(result["scores"].reshape(-1), (rows,))
+            if setup.grouped:
+                scores = compact(group_means(np.abs(scores) if setup.loss.name in RESIDUAL_LOSSES else scores, sizes))
+            arrays["scores"] = scores.reshape(arrays["losses"].shape)
     if (kept := design.rows(run, examples)) is not None:
         arrays["rows"] = kept
-    return arrays | design.kept_losses(losses, guesses)
-
-
-def _scores(of_rows: Floats, job: dict[str, Any], setup: Setup) -> NDArray[np.float32]:
-    scores = checked_scores(of_rows, of_rows.shape)
-    if not setup.grouped:
-        return scores
-    sizes = np.array(job["group_sizes"])
-    return compact(group_means(np.abs(scores) if setup.loss.name in RESIDUAL_LOSSES else scores, sizes))
+    return arrays

@@ -60,7 +60,10 @@ class Smoother:
             return {}
         numeric = output.weights is not None
         with quietly():
-            folded = self._folded(output)
+            try:
+                folded = self._fold(trained.hypothesis) if trained.predict is None else None
+            except Exception as error:  # Users' transformers may refuse a row that is not in their table.
+                folded = Notice("cannot_fold", kind=type(error).__name__, error=error)
             if isinstance(folded, Notice):
                 return {"unsmoothed": np.array(folded.stored())}
             arrays = {} if folded is None else {"standardized" if numeric else "weights": folded.weights}
@@ -74,12 +77,6 @@ class Smoother:
                 return arrays | {"unsmoothed": np.array(why.stored())}
             costs = self._costs(model, parts, rng, rows_at_once)
         return arrays | {"smoothing": costs, "witness": np.array(model.witness)}
-
-    def _folded(self, output: Output) -> Adjustable | Notice | None:
-        try:
-            return self._fold(output.trained.hypothesis) if output.trained.predict is None else None
-        except Exception as error:  # Users' transformers may refuse a row that is not in their table.
-            return Notice("cannot_fold", kind=type(error).__name__, error=error)
 
     def _costs(self, model: Adjustable, parts: Sequence[Scored], rng: np.random.Generator, size: int | None) -> Floats:
         """A row for each level at which the loss is defined: the level, and the rise in training and in test loss."""
@@ -200,17 +197,16 @@ class Recorder:
         return arrays, losses
 
     def _recorded(self, name: str, examples: Examples, output: Output) -> NDArray[Any]:
-        values = np.concatenate([self._of_rows(name, rows, output) for rows in examples.blocks(self.rows_at_once)])
-        return np.array(examples.means(values)).reshape(*examples.positions.shape, *values.shape[1:])
-
-    def _of_rows(self, name: str, sample: Any, output: Output) -> NDArray[Any]:
-        values, rows = as_array(self.record[name](output.trained.hypothesis, sample)), row_count(sample)
-        if values.shape[:1] != (rows,) or values.dtype.kind not in "biuf":
-            raise InputError(
-                f"The record {name!r} returned shape {values.shape} and type {values.dtype} for {rows} rows. It must "
-                "return a number, or an array of numbers, for each row."
-            )
-        return values
+        blocks = []
+        for sample in examples.blocks(self.rows_at_once):
+            values, rows = as_array(self.record[name](output.trained.hypothesis, sample)), row_count(sample)
+            if values.shape[:1] != (rows,) or values.dtype.kind not in "biuf":
+                raise InputError(
+                    f"The record {name!r} returned shape {values.shape} and type {values.dtype} for {rows} rows. It "
+                    "must return a number, or an array of numbers, for each row."
+                )
+            blocks.append(values)
+        return np.array(examples.means(np.concatenate(blocks))).reshape(*examples.positions.shape, *values.shape[1:])
 
     def _parameters(self, training: Examples, output: Output) -> Arrays:
         trained, arrays = output.trained, Arrays()

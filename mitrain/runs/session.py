@@ -50,14 +50,12 @@ _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-3, 1e-6
 _MOST_RUNS, _RUNS_TO_REFUSE, _REPEATS = 8, 4, 4
 
 
-class Session:
+class Session(Executor):
     """`show` is told the number of runs that are done, each time that it grows."""
 
     def __init__(self, job: Job, store: Store | None, n_jobs: int | None, show: Callable[[int], None]) -> None:
-        self.outcomes: dict[Run, Outcome] = {}
-        self._job, self._store, self._n_jobs, self._show = job, store, n_jobs, show
-        self._executor = Executor(job, n_jobs, self._receive)
-        self._before_check: Identity | None = None
+        super().__init__(job, n_jobs)
+        self._store, self._show, self._before_check = store, show, Identity()
 
     def pending(self, runs: Iterable[Run]) -> list[Run]:
         wanted = [run for run in runs if run not in self.outcomes]
@@ -67,23 +65,27 @@ class Session:
     def confirm(self, job: Job, runs: Iterable[Run]) -> None:
         """Refuse the store if `job` no longer gives those of `runs` that are stored."""
         if self._store:
-            present = self._store.names()
             with self._watched() as (self._before_check, _):
-                _check_unchanged(job, self._store, [run for run in runs if str(run) in present], self._n_jobs)
+                _check_unchanged(Executor(job, self.n_jobs), self._store, self._store.present(runs))
             self._store.save_manifest()  # In the current format, whichever it had.
 
     def pilot(self, runs: Sequence[Run]) -> tuple[Identity, Identity]:
         """Train the first few runs, and return fingerprints of the user's objects from before and after."""
         with self._watched() as (before, after):
-            self._executor.pilot(self.pending(runs))
+            self.time_first(self.pending(runs))
         # What the check of a store changed was changed by training too.
-        before, self._before_check = self._before_check or before, None
+        before, self._before_check = self._before_check or before, {}
         return before, after
 
     def finish(self, runs: Sequence[Run], spare: int | None = None) -> None:
-        """`spare` is the memory that workers may take; by default all that is free."""
         with self._watched() if self._store else nullcontext():
-            self._executor.finish(self.pending(runs), spare)
+            super().finish(self.pending(runs), spare)
+
+    def receive(self, run: Run, outcome: Outcome) -> None:
+        if self._store:
+            self._store.write(run, outcome)
+        self.outcomes[run] = outcome
+        self._show(len(self.outcomes))
 
     @contextmanager
     def _watched(self) -> Iterator[tuple[Identity, Identity]]:
@@ -95,36 +97,27 @@ class Session:
             if self._store:
                 self._store.forget_volatile(before, after)
 
-    def _receive(self, run: Run, outcome: Outcome) -> None:
-        if self._store:
-            self._store.write(run, outcome)
-        self.outcomes[run] = outcome
-        self._show(len(self.outcomes))
-
     def _state(self) -> Identity:
         # An object that resists description must not stop an audit that has no store.
         with suppress(Exception):
-            return flattened(self._job.code()) | model_states(self._job.code())
+            return flattened(self.job.code()) | model_states(self.job.code())
         return {}
 
 
-def _check_unchanged(job: Job, store: Store, runs: Sequence[Run], n_jobs: int | None) -> None:
+def _check_unchanged(executor: Executor, store: Store, runs: Sequence[Run]) -> None:
     """Train a stored run again. Only if it differs are more trainings spent, to learn how much the learner varies."""
     # Designs record different arrays, so all runs come from one: the first that has enough.
     counts = Counter(run.design for run in runs)
     design = max(counts, key=lambda name: min(counts[name], _RUNS_TO_REFUSE), default=None)
     runs = [run for run in runs if run.design == design]
-    latest: dict[Run, Outcome] = {}
-    executor = Executor(job, n_jobs, latest.__setitem__)
     changed: dict[Run, tuple[Outcome, list[Outcome]]] = {}
     whole = (item for run in runs for item in store.read([run]).items())
     for tried, (run, stored) in enumerate(islice(whole, _MOST_RUNS), start=1):
         repeats: list[Outcome] = []
         while not repeats or (len(repeats) < _REPEATS and _changed(stored, repeats)):
             # The other runs of a batch change its rounding, which training may magnify.
-            size = job.batch(run)[0] if len(repeats) == 1 else None
-            executor.train(list(dict.fromkeys([run, *runs]))[: size or 1])
-            repeats.append(latest[run])
+            size = executor.job.batch(run)[0] if len(repeats) == 1 else None
+            repeats.append(executor.train(list(dict.fromkeys([run, *runs]))[: size or 1]))
         if _changed(stored, repeats):
             changed[run] = stored, repeats
         elif tried == 1:
@@ -136,8 +129,7 @@ def _check_unchanged(job: Job, store: Store, runs: Sequence[Run], n_jobs: int | 
     for run, (stored, repeats) in changed.items():
         # With fewer runs to go by, each needs more repeats.
         while len(repeats) < _REPEATS * _RUNS_TO_REFUSE // len(changed) and _changed(stored, repeats):
-            executor.train([run])
-            repeats.append(latest[run])
+            repeats.append(executor.train([run]))
     # Some nondeterminism shows only between processes, such as the order of a set of strings.
     others = [executor.in_new_process(list(changed))]
     if any(_changed(outcome, changed[run][1]) for run, outcome in others[0].items()):

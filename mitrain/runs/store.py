@@ -1,7 +1,5 @@
 """A folder that keeps each run as it finishes, and the files that plans share. docs/long-audits.md gives the format."""
 
-from __future__ import annotations
-
 import errno
 import io
 import json
@@ -10,12 +8,13 @@ import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
+from numpy.typing import NDArray
 
 from mitrain.data.losses import LossFacts
 from mitrain.designs.design import Arrays, Outcome, Run
@@ -110,32 +109,28 @@ _LEASE_SECONDS = 20.0
 _RUNS = "runs"
 
 
-@dataclass
 class Store:
-    directory: Path
-    setup: Setup
-    layout: Layout
-    identity: dict[str, str]
-    """Digests only."""
-    token: str
-    function: str
-    """The public function that writes this store."""
-    damaged: list[Run] = field(default_factory=list)
+    """A store as its manifest describes it. `function` is the public one that writes it, and `identity` has digests."""
+
+    def __init__(self, directory: Path) -> None:
+        self.setup, self.layout, manifest = read_manifest(directory / MANIFEST)
+        self.function, self.token, self.identity = (manifest[key] for key in ("function", "token", "identity"))
+        self.directory, self.damaged = directory, list[Run]()
 
     @classmethod
-    def opened(cls, directory: Path) -> Store:
-        setup, layout, manifest = read_manifest(directory / MANIFEST)
-        return cls(directory, setup, layout, manifest["identity"], manifest["token"], manifest["function"])
+    def opened(cls, directory: Path) -> Self | None:
+        """Return the store in this folder, if it has one."""
+        return cls(directory) if (directory / MANIFEST).exists() else None
 
-    def names(self) -> set[str]:
-        """The names of the runs that have a file."""
-        return {path.stem for path in (self.directory / _RUNS).glob("*.npz")}
+    def present(self, runs: Iterable[Run]) -> list[Run]:
+        """Those of `runs` that have a file which is not known to be damaged."""
+        names = {path.stem for path in (self.directory / _RUNS).glob("*.npz")}
+        return [run for run in runs if str(run) in names and run not in self.damaged]
 
     def read(self, runs: Iterable[Run], *, to_redo: bool = True) -> dict[Run, Outcome]:
         """Those of `runs` that are stored whole."""
-        present = self.names()
         outcomes, known = {}, len(self.damaged)
-        for run in (run for run in runs if str(run) in present and run not in self.damaged):
+        for run in self.present(runs):
             try:
                 outcomes[run] = self._piece(run)
             except DamagedFileError:
@@ -147,7 +142,7 @@ class Store:
     def write(self, run: Run, outcome: Outcome) -> None:
         arrays = {f"{place}.{name}": array for place, arrays in enumerate(outcome) for name, array in arrays.items()}
         with writable(self.directory):
-            write_arrays(self._path(run), arrays | {"seal": np.array(self._seal(run, len(arrays)))})
+            write_arrays(self.directory / _RUNS / f"{run}.npz", arrays | {"seal": self._seal(run, arrays)})
 
     def expect(self, layout: Layout) -> None:
         """Remember how many runs were asked for, unless an earlier call asked for all of these and more."""
@@ -187,8 +182,8 @@ class Store:
             write_manifest(self.directory / MANIFEST, self.setup, self.layout, **own)
 
     def _piece(self, run: Run) -> Outcome:
-        arrays = read_arrays(self._path(run))
-        if str(arrays.pop("seal", "")) != self._seal(run, len(arrays)):
+        arrays = read_arrays(self.directory / _RUNS / f"{run}.npz")
+        if str(arrays.pop("seal", "")) != self._seal(run, arrays).item():
             raise DamagedFileError(f"{run}.npz belongs to another run or store.")
         outcome: dict[int, Arrays] = {}
         for key, array in arrays.items():
@@ -196,11 +191,8 @@ class Store:
             outcome.setdefault(int(place), {})[name] = array
         return [outcome[place] for place in sorted(outcome)]
 
-    def _path(self, run: Run) -> Path:
-        return self.directory / _RUNS / f"{run}.npz"
-
-    def _seal(self, run: Run, n_arrays: int) -> str:
-        return f"{self.token} {run} {n_arrays}"
+    def _seal(self, run: Run, arrays: Arrays) -> NDArray[np.str_]:
+        return np.array(f"{self.token} {run} {len(arrays)}")
 
 
 @contextmanager
@@ -210,8 +202,7 @@ def writing(
     """Create or resume a store as its only writer."""
     directory = Path(path).expanduser()
     _refuse_other_files(directory)
-    if (directory / MANIFEST).exists():
-        _matching(directory, header, identity, function)
+    _matching(directory, header, identity, function)
     with writable(directory):
         directory.mkdir(parents=True, exist_ok=True)
         try:
@@ -242,7 +233,7 @@ def _locked(directory: Path) -> BaseFileLock:
 
 
 def read_store(directory: Path) -> Runs:
-    store = Store.opened(directory)
+    store = Store(directory)
     outcomes = store.read(store.layout.in_training_order(), to_redo=False)
     header = read_header(directory, store.setup)
     if store.damaged:
@@ -251,19 +242,18 @@ def read_store(directory: Path) -> Runs:
 
 
 def _prepared(directory: Path, header: Header, layout: Layout, identity: Identity, function: str) -> Store:
-    if (directory / MANIFEST).exists():
-        store = _matching(directory, header, identity, function)
+    if store := _matching(directory, header, identity, function):
         now = header.setup.versions
         if changed := [name for name, was in store.setup.versions.items() if now.get(name, was) != was]:
             warnings.warn(Notice("other_versions", directory=directory, libraries=", ".join(changed)), stacklevel=2)
         # The name on file may show a secret that only the learner itself gives away as one.
         renewed = {name: getattr(header.setup, name) for name in ("learner", "facts", "arguments")}
         store.setup = replace(store.setup, **renewed)
-    else:
-        token = uuid.uuid4().hex
-        store = Store(directory, header.setup, layout, digests(identity, token), token, function)
-        store.save_manifest()
     with writable(directory):
+        if store is None:
+            token = uuid.uuid4().hex
+            own = {"function": function, "token": token, "identity": digests(identity, token)}
+            write_manifest(directory / MANIFEST, header.setup, layout, **own)
         (directory / _RUNS).mkdir(exist_ok=True)
         write_examples(directory, header)
         if drafts := sorted((directory / _RUNS).glob(f"*{UNFINISHED}")):
@@ -271,12 +261,13 @@ def _prepared(directory: Path, header: Header, layout: Layout, identity: Identit
             warnings.warn(Notice("half_written", directory=directory, names=names), stacklevel=2)
         for draft in drafts:
             draft.unlink()
-    return store
+    return store or Store(directory)
 
 
-def _matching(directory: Path, header: Header, identity: Identity, function: str) -> Store:
-    """The store, if its settings are these. A path on one side only is a later release's, or shows in its parent."""
-    store = Store.opened(directory)
+def _matching(directory: Path, header: Header, identity: Identity, function: str) -> Store | None:
+    """Refuse a store with other settings. A path on one side only is a later release's, or shows in its parent."""
+    if (store := Store.opened(directory)) is None:
+        return None
     if store.function != function:
         raise store.refusal(f"it was written by {store.function}, and this is {function}")
     # Bytecode differs between Python's minor versions.

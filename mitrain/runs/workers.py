@@ -1,7 +1,5 @@
 """What a worker process needs to give the results of the process that started it."""
 
-from __future__ import annotations
-
 import io
 import os
 import pickle
@@ -13,7 +11,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, chdir, contextmanager, suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from pkgutil import resolve_name
 from types import ModuleType
@@ -56,39 +53,23 @@ _GENERATORS = np.random.Generator | np.random.RandomState | np.random.BitGenerat
 _CACHED = type(lru_cache(abs))
 
 
-@dataclass(frozen=True)
 class ProcessSettings:
-    """Process-wide settings that change what a learner does. The folder and environment are for this machine only."""
+    """This process's settings that change what a learner does. Only `local` workers get its folder and environment."""
 
-    errors: Any
-    sklearn: dict[str, Any] | None
-    torch: dict[str, Any] | None
-    folder: str | None
-    environment: dict[str, str]
-
-    @classmethod
-    def here(cls, *, local: bool) -> ProcessSettings:
-        sklearn = sys.modules.get("sklearn")
+    def __init__(self, *, local: bool) -> None:
+        self.errors: Any = np.geterr()
+        self.sklearn = _changed_configuration(sklearn) if (sklearn := sys.modules.get("sklearn")) else None
         torch = _torch_settings() if sys.modules.get("torch") else {}
-        return cls(
-            np.geterr(),
-            _changed_configuration(sklearn) if sklearn else None,
-            torch if any(str(value) != _TORCH_SETTINGS[name] for name, value in torch.items()) else None,
-            os.getcwd() if local else None,
-            dict(os.environ) if local else {},
-        )
+        self.torch = torch if any(str(value) != _TORCH_SETTINGS[name] for name, value in torch.items()) else None
+        self.folder, self.environment = (os.getcwd(), dict(os.environ)) if local else (None, {})
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Workers are kept from one audit to the next, so all is put back afterwards."""
-        with ExitStack() as stack:
-            stack.enter_context(np.errstate(**self.errors))
-            # joblib limits each worker's threads through the environment.
-            for name in [name for name in {*self.environment, *os.environ} if not name.endswith("_THREADS")]:
-                if self.folder is not None and os.environ.get(name) != self.environment.get(name):
-                    stack.callback(_set_variable, name, os.environ.get(name))
-                    _set_variable(name, self.environment.get(name))
+        with np.errstate(**self.errors), ExitStack() as stack:
             if self.folder is not None:
+                stack.callback(_set_environment, dict(os.environ))
+                _set_environment(self.environment)
                 stack.enter_context(chdir(self.folder))
             if self.sklearn is not None:
                 stack.enter_context(resolve_name("sklearn.config_context")(**self.sklearn))
@@ -127,11 +108,12 @@ def _changed_configuration(sklearn: ModuleType) -> dict[str, Any] | None:
         return None if own == fresh.submit(sklearn.get_config).result() else own
 
 
-def _set_variable(name: str, text: str | None) -> None:
-    if text is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = text
+def _set_environment(wanted: Mapping[str, str]) -> None:
+    """Leave alone only the variables through which joblib limits each worker's threads."""
+    for name in os.environ.keys() - wanted.keys():
+        if not name.endswith("_THREADS"):
+            del os.environ[name]
+    os.environ.update({name: text for name, text in wanted.items() if not name.endswith("_THREADS")})
 
 
 def end_with(parent: int) -> None:

@@ -195,10 +195,10 @@ def test_the_settings_of_torch_are_taken_over_and_put_back(setting):
     assert fresh.keys() == workers._TORCH_SETTINGS.keys()
     try:
         exec(setting)
-        wanted, sent = workers._torch_settings(), workers.ProcessSettings.here(local=False)
+        wanted, sent = workers._torch_settings(), workers.ProcessSettings(local=False)
     finally:
         workers._set_torch(fresh)
     with sent.applied():
         assert workers._torch_settings() == wanted != fresh
     assert workers._torch_settings() == fresh
-    assert workers.ProcessSettings.here(local=False).torch is None
+    assert workers.ProcessSettings(local=False).torch is None
