@@ -7,8 +7,6 @@ The prior is independent of the examples, or is chosen from them with pure `epsi
 loss: `private_prior_cost` in probability, and in expectation nε²/2, which bounds the prior's information about them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

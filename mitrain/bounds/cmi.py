@@ -3,8 +3,6 @@
 `information` is per example: CMI/n, f-CMI, e-CMI or, where a theorem allows it, ld-MI.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -4,8 +4,6 @@
 [a, b]. Norms must be enforced by projection or clipping; an observed maximum is no bound.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The Bernoulli divergence and its inversion."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -3,8 +3,6 @@
 `information` is J, the mean over examples of the information between an example's loss and whether it was held out.
 """
 
-from __future__ import annotations
-
 import math
 
 from mitrain.bounds.domains import check

@@ -5,8 +5,6 @@ posterior's mean loss on those examples, and `kl` its divergence from a prior th
 1 is vacuous. To choose among k priors or settings after seeing the data, pass δ/k.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

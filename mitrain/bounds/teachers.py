@@ -5,8 +5,6 @@ result of 1 is vacuous. `coded_model` holds for any model. The others certify on
 best of several, or a student trained by SGD.
 """
 
-from __future__ import annotations
-
 import math
 
 from mitrain.arguments import positive

@@ -4,8 +4,6 @@ A problem is (B, β)-Bernstein if E(l_f − l_f*)² ≤ B (E[l_f − l_f*])^β f
 class. Every problem is (4, 0)-Bernstein. `excess` is R, the training loss less that of f*; for an ERM, 0 is safe.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -120,8 +120,8 @@ def _sentences(result: dict[str, Any], subject: Subject) -> str:
 
 
 def _command(entry: Entry, subject: Subject) -> Callable[..., None]:
-    parameters = inspect.signature(entry.function).parameters
-    kinds = {name: str(parameter.annotation).removesuffix(" | None") for name, parameter in parameters.items()}
+    parameters = inspect.signature(entry.function, eval_str=True).parameters
+    kinds = {name: inspect.formatannotation(x.annotation).removesuffix(" | None") for name, x in parameters.items()}
     solvable = "n" in parameters and subject.solvable
 
     def command(*, as_json: bool, target: float | None = None, **texts: str | None) -> None:

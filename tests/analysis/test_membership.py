@@ -57,7 +57,7 @@ def test_the_attack_nears_the_best_test_between_normal_laws_and_is_not_hushed_up
 
 def test_a_failed_attack_is_no_proof_and_missing_scores_are_named():
     runs = shifted(0.0)
-    assert "no proof of privacy" in mitrain.analyze(runs).verdict
+    assert summary.leakage_line(mitrain.analyze(runs)).fields["remark"].code == "no_proof"
     bare = mitrain.analyze(mitrain.Runs.from_arrays(runs.supersample.masks, runs.supersample.losses))
     assert bare.unmeasured["score_cmi"].code == "no_scores"
     assert bare.to_dict()["membership"]["attacked"] == "losses"
