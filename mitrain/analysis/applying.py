@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -104,7 +104,7 @@ def _applied(entry: Entry, findings: Findings, design: str | None) -> Bound:
     if reason := next((value for value in found.values() if isinstance(value, Notice)), None):
         return bound.withheld(reason)
     least, most = limits or (0.0, math.inf)
-    formula = _rescaled(entry, least, most - least) if entry.unit_loss else entry.applied or entry.function
+    formula, width = entry.applied or entry.function, most - least
 
     def at(end: str) -> float:
         """Every estimate is taken at the same end, which is as wide as any correlation could make the interval.
@@ -117,7 +117,12 @@ def _applied(entry: Entry, findings: Findings, design: str | None) -> Bound:
             if isinstance(value, Estimate):
                 value = getattr(value, end) if name == "train" else max(getattr(value, end), 0.0)
             arguments[parameter] = value / findings.sizes[design] if name.endswith(_PER_EXAMPLE) else value
-        return formula(**arguments)
+        if not entry.unit_loss:
+            return formula(**arguments)
+        # The theorem is for a loss in [0, 1].
+        if "train_risk" in arguments:
+            arguments["train_risk"] = min(max((arguments["train_risk"] - least) / width, 0.0), 1.0)
+        return (least if entry.on == "expected_risk" else 0.0) + width * formula(**arguments)
 
     value, low, high = map(at, Interval._fields)
     most = min(most, findings.mean_limits[1])
@@ -172,12 +177,3 @@ def _input(name: str, findings: Findings, design: str) -> Any:
         code = "infinite_information" if value.kind == "infinite" else "information_from_below"
         return Notice(code, remedy=Notice(remedy) if remedy else "")
     return value
-
-
-def _rescaled(entry: Entry, least: float, width: float) -> Callable[..., float]:
-    def formula(**arguments: float) -> float:
-        if "train_risk" in arguments:
-            arguments["train_risk"] = min(max((arguments["train_risk"] - least) / width, 0.0), 1.0)
-        return (least if entry.on == "expected_risk" else 0.0) + width * (entry.applied or entry.function)(**arguments)
-
-    return formula

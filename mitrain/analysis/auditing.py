@@ -37,47 +37,6 @@ from mitrain.runs import plans, store
 from mitrain.runs.identity import is_fitted
 from mitrain.runs.runs import Runs
 
-
-def read_runs(source: Path, loss: str | Loss | None) -> Runs:
-    if source.is_file():
-        return _read_npz(source, loss)
-    if (source / plans.MANIFEST).exists():
-        return plans.read_plan(source, loss)
-    if not (source / store.MANIFEST).exists():
-        found = f"has neither {store.MANIFEST} nor {plans.MANIFEST}" if source.exists() else "does not exist"
-        raise StoreError(f"{source} {found}. Name a store, a plan's folder, or an .npz of masks and losses.")
-    if loss is not None:
-        raise InputError(f"{source} is a store, which records its own loss. Leave out the loss.")
-    return store.read_store(source)
-
-
-def _read_npz(path: Path, loss: str | Loss | None) -> Runs:
-    arrays = store.read_arrays(path)
-    if not {"masks", "losses"} <= set(arrays):
-        raise InputError(
-            f"{path} holds {', '.join(arrays) or 'nothing'}, but a report needs masks and losses. Save them by name: "
-            "numpy.savez(path, masks=masks, losses=losses)."
-        )
-    optional = {name: arrays[name] for name in ("predictions", "scores") if name in arrays}
-    runs = Runs.from_arrays(arrays["masks"], arrays["losses"], **optional, loss=loss)
-    return replace(runs, setup=replace(runs.setup, data=f"the losses in {path.name}"))
-
-
-def measure_records(runs: Runs, findings: Findings) -> None:
-    for record in runs.designs.values():
-        record.measure(findings)
-
-
-# Each adds to the findings, and may read what those before it added. It sees only the runs at the n of the design that
-# is named beside it, where "" is the leading design. With None it sees all.
-MEASUREMENTS: tuple[tuple[Callable[[Runs, Findings], None], str | None], ...] = (
-    (measure_resample, "resample"),
-    (measure_noise, "resample"),
-    (measure_paths, ""),
-    (measure_supersample, "supersample"),
-    (measure_records, None),
-    (measure_membership, ""),
-)
 Intervals = Literal["population", "rerun"]
 # What the mean of a named loss obeys, although single losses may be larger.
 _MEAN_LIMITS = dict.fromkeys(("squared", "absolute", "log", "next_token"), (0.0, math.inf))
@@ -183,14 +142,20 @@ def analyze(
         findings.designs[name] = risks.within(*findings.mean_limits)
     trusted = without_false_sub_gaussian(runs, findings)
     _state_tails(trusted.setup.loss, findings)
-    if is_erm and options["quantities"]:
-        raise InputError(Notice("erm_quantities"))
     if is_erm:
         from mitrain.analysis.erm.bounds import erm_report
 
+        if options["quantities"]:
+            raise InputError(Notice("erm_quantities"))
         return replace(erm_report(runs, findings, options["theorems"]), intervals=intervals)
-    for measure, design in MEASUREMENTS:
-        measure(trusted if design is None else trusted.beside(design), findings)
+    # Each step may read what those before it added, and most see only the runs at one design's n.
+    measure_resample(trusted.beside("resample"), findings)
+    measure_noise(trusted.beside("resample"), findings)
+    measure_paths(trusted.beside(runs.lead), findings)
+    measure_supersample(trusted.beside("supersample"), findings)
+    for record in runs.designs.values():
+        record.measure(findings)
+    measure_membership(trusted.beside(runs.lead), findings)
     if findings.table_size:
         widen_information(trusted, findings, findings.table_size)
     measure_quantities(runs, findings, options["quantities"])
@@ -233,23 +198,34 @@ def analyze(
     return replace(report, checkpoints=(*earlier, report)) if runs.checkpoints else report
 
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    loss: str | Loss | None = None,
-    scoring: Any = None,
-    confidence: float = 0.95,
-    estimator: Method = "corrected",
-    intervals: Intervals = "population",
-    theorems: Iterable[Theorem] = (),
-    quantities: Iterable[Quantity] = (),
-) -> Report:
+def load(path: str | os.PathLike[str], *, loss: str | Loss | None = None, **options: Any) -> Report:
     """Report from a store, from a plan's folder, or from an .npz of `masks` and `losses`, without learner or data.
 
-    `loss` says what is known of losses that were computed elsewhere. `scoring` replaces the scorers of a store.
+    `loss` says what is known of losses that were computed elsewhere. The `options` are those of `analyze`, whose
+    `scoring` replaces the scorers of a store.
     """
-    options = analysis_options(confidence, estimator, theorems, intervals, quantities)
-    return analyze(read_runs(Path(path).expanduser(), loss), scoring=scoring, **options)
+    if (source := Path(path).expanduser()).is_file():
+        return analyze(_read_npz(source, loss), **options)
+    if (source / plans.MANIFEST).exists():
+        return analyze(plans.read_plan(source, loss), **options)
+    if not (source / store.MANIFEST).exists():
+        found = f"has neither {store.MANIFEST} nor {plans.MANIFEST}" if source.exists() else "does not exist"
+        raise StoreError(f"{source} {found}. Name a store, a plan's folder, or an .npz of masks and losses.")
+    if loss is not None:
+        raise InputError(f"{source} is a store, which records its own loss. Leave out the loss.")
+    return analyze(store.read_store(source), **options)
+
+
+def _read_npz(path: Path, loss: str | Loss | None) -> Runs:
+    arrays = store.read_arrays(path)
+    if not {"masks", "losses"} <= set(arrays):
+        raise InputError(
+            f"{path} holds {', '.join(arrays) or 'nothing'}, but a report needs masks and losses. Save them by name: "
+            "numpy.savez(path, masks=masks, losses=losses)."
+        )
+    optional = {name: arrays[name] for name in ("predictions", "scores") if name in arrays}
+    runs = Runs.from_arrays(arrays["masks"], arrays["losses"], **optional, loss=loss)
+    return replace(runs, setup=replace(runs.setup, data=f"the losses in {path.name}"))
 
 
 def analysis_options(

@@ -58,26 +58,20 @@ def compare(learners: Mapping[str, Any] | Sequence[Any], data: Any, **options: A
     fits = [as_fit(learner, keywords(options.get("fit_params"))) for learner in named.values()]
     if options.get("loss") is None and len(losses := {default_loss(fit, data).facts().name for fit in fits}) > 1:
         raise InputError(Notice("different_losses", losses=listed(sorted(losses))))
-    store = options.pop("store", None)
-    reports = {
-        name: audit(learner, data, store=None if store is None else Path(store) / _folder(name), **options)
-        for name, learner in named.items()
-    }
+    reports = {name: audit(learner, data, **_own(options, _folder(name))) for name, learner in named.items()}
     if len({report.runs.setup.grouped for report in reports.values()}) > 1:
         raise InputError("This store was begun without grouping copies. Pass groups=False, or a new folder.")
-    choices, differences = {name: _choice_margin(report) for name, report in reports.items()}, []
+    # How much each learner's own gap may be understated, which the paired losses do not show.
+    choices, differences = dict.fromkeys(reports, 0.0), []
+    for name, report in reports.items():
+        if report.intervals == "population" and report.runs.index is not None:
+            choices[name] = choice_margins(entries_of(report.runs), report.confidence).get(report.gap_design, 0.0)
     for first, second in itertools.combinations(reports, 2):
         found = _difference(first, second, reports)
         least, most = reports[first].runs.setup.loss.range or (0, math.inf)
         gap = widened(found.gap, choices[first], choices[second]).within(2 * (least - most), 2 * (most - least))
         differences.append(replace(found, gap=gap))
     return Comparison(reports=reports, differences=tuple(differences), conclusion=_conclusion(reports)[0])
-
-
-def _choice_margin(report: Report) -> float:
-    """How much the learner's own gap may be understated, which the paired losses do not show."""
-    entries = entries_of(report.runs) if report.intervals == "population" and report.runs.index is not None else {}
-    return choice_margins(entries, report.confidence).get(report.gap_design, 0.0)
 
 
 def _check_options(function: str, options: Mapping[str, Any]) -> None:
@@ -198,7 +192,11 @@ def sweep(learner: Any, data: Any, *, over: str, values: Iterable[Any], **option
         values: The values to try.
         options: Passed to `audit`. A `store` gets one folder for each value.
     """
-    listed = _listed(values)
+    iterable = isinstance(values, Iterable) and not isinstance(values, str)
+    first = itertools.islice(values if iterable else (), MOST_VALUES + 1)
+    listed = [value.item() if isinstance(value, np.generic) else value for value in first]
+    if not 1 <= len(listed) <= MOST_VALUES:
+        raise InputError(f"values is {reprlib.repr(values)}, but it must list 1 to {MOST_VALUES:,} values to try.")
     _check_options("sweep", options)
     if over == "n":
         if options.pop("n", None) is not None:
@@ -207,7 +205,7 @@ def sweep(learner: Any, data: Any, *, over: str, values: Iterable[Any], **option
             raise InputError("values mixes shares with whole numbers of examples. Give all in one of the two forms.")
         sizes = listed if isinstance(listed[0], float) else [whole("n", size) for size in listed]
         # The largest goes first: if the data is too small for it, nothing has been spent.
-        found = {n: audit(learner, data, n=n, **_own(options, over, n)) for n in sorted(set(sizes), reverse=True)}
+        found = {n: audit(learner, data, n=n, **_own(options, f"n={n}")) for n in sorted(set(sizes), reverse=True)}
         return _swept(over, sizes, [found[n] for n in sizes])
     variants = [_with_setting(learner, over, value) for value in listed]
     if isinstance(learner, Descent) and over == "output_noise" and not learner.checkpoints:
@@ -215,23 +213,14 @@ def sweep(learner: Any, data: Any, *, over: str, values: Iterable[Any], **option
     elif isinstance(learner, OutputNoise) and over == "noise_std" and not getattr(learner.learner, "checkpoints", ()):
         reports = _from_one_training(_Perturbations(variants), variants, data, options)
     else:
-        names = [value if isinstance(value, int | float) else f"#{place}" for place, value in enumerate(listed)]
-        reports = [audit(one, data, **_own(options, over, name)) for one, name in zip(variants, names, strict=True)]
+        folders = [f"{over}={x if isinstance(x, int | float) else f'#{place}'}" for place, x in enumerate(listed)]
+        reports = [audit(one, data, **_own(options, folder)) for one, folder in zip(variants, folders, strict=True)]
     return _swept(over, listed, reports)
 
 
-def _listed(values: Iterable[Any]) -> list[Any]:
-    iterable = isinstance(values, Iterable) and not isinstance(values, str)
-    listed = list(itertools.islice(values, MOST_VALUES + 1)) if iterable else []
-    if not 1 <= len(listed) <= MOST_VALUES:
-        raise InputError(f"values is {reprlib.repr(values)}, but it must list 1 to {MOST_VALUES:,} values to try.")
-    return [value.item() if isinstance(value, np.generic) else value for value in listed]
-
-
-def _own(options: dict[str, Any], over: str, name: object) -> dict[str, Any]:
+def _own(options: dict[str, Any], folder: str) -> dict[str, Any]:
     """The options of one audit, with a store of its own."""
-    store = options.get("store")
-    return options if store is None else options | {"store": Path(store) / f"{over}={name}"}
+    return options if options.get("store") is None else options | {"store": Path(options["store"]) / folder}
 
 
 def _with_setting(learner: Any, name: str, value: Any) -> Any:

@@ -1,6 +1,6 @@
 """Picks the bound that a report quotes, and words the conclusion and the verdict."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -27,10 +27,18 @@ def choose(
     modelled = {name for name, quantity in QUANTITIES.items() if quantity.modelled}
     own = {entry.key for entry in ENTRIES if not modelled & {*entry.needs, *entry.uses}}
     usable = [key for key, b in bounds.items() if key in own and b.status != "unavailable" and b.on == "expected_gap"]
-    marked, ranked = dict(bounds), _in_order(runs, bounds, usable)
+    marked = dict(bounds)
+
+    def rank(key: str) -> tuple[tuple[bool, ...], float]:
+        """Less is better: of another n, vacuous, tested on trained rows, from pooled losses; and then the upper end."""
+        b = marked[key]
+        reuses_rows = runs.setup.population == "table" and not runs.designs[b.design].holds_out
+        return (runs.n_of(b.design) != runs.setup.n, b.status != "ok", reuses_rows, is_pooled(b.uses)), b.high
+
+    ranked = sorted(usable, key=rank)
     quotable = [key for key in ranked if runs.n_of(bounds[key].design) == runs.setup.n]
     floor = rare_event_floor(runs.beside(runs.lead), findings, marked[quotable[0]] if quotable else None)
-    for _, peers in groupby(quotable, key=lambda key: _standing(runs, bounds[key])):
+    for _, peers in groupby(quotable, key=lambda key: rank(key)[0]):
         keys = list(peers)
         for key in keys:
             bound = marked[key]
@@ -40,18 +48,7 @@ def choose(
                 marked[key] = replace(bound, caveats=(*bound.caveats, *caveats))
         if any(marked[key].status == "ok" for key in keys):
             break
-    return marked, _in_order(runs, marked, ranked)
-
-
-def _in_order(runs: Runs, bounds: Mapping[str, Bound], keys: Iterable[str]) -> tuple[str, ...]:
-    """Best first: by their standing, and then by their upper ends."""
-    return tuple(sorted(keys, key=lambda key: (_standing(runs, bounds[key]), bounds[key].high)))
-
-
-def _standing(runs: Runs, bound: Bound) -> tuple[bool, ...]:
-    """Whether the bound is of another n, is vacuous, tests on trained rows, and uses pooled losses. False is better."""
-    reuses_rows = runs.setup.population == "table" and not runs.designs[bound.design].holds_out
-    return runs.n_of(bound.design) != runs.setup.n, bound.status != "ok", reuses_rows, is_pooled(bound.uses)
+    return marked, tuple(sorted(ranked, key=rank))
 
 
 def conclusion(audit: ReportData) -> str:

@@ -54,10 +54,9 @@ def _attack(seen: Memberships, values: NDArray[Any]) -> Attack:
 
 
 def _attack_on_losses(seen: Memberships) -> Attack:
-    size = seen.member.shape[2]
-    kept: Any = (
-        np.random.default_rng(0).choice(size, _MOST_CHECKED, replace=False) if size > _MOST_CHECKED else slice(None)
-    )
+    if (size := seen.member.shape[2]) <= _MOST_CHECKED:
+        return _attack(seen, seen.losses)
+    kept = np.random.default_rng(0).choice(size, _MOST_CHECKED, replace=False)
     few = replace(seen, member=seen.member[..., kept], rows=None if seen.rows is None else seen.rows[:, kept])
     return _attack(few, seen.losses[..., kept])
 

@@ -17,7 +17,7 @@ from mitrain.data.losses import RESIDUAL_LOSSES
 from mitrain.designs.design import Memberships
 from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats
-from mitrain.estimators.intervals import allowing_for, binary_kl, binomial_limits, mean_of, student_quantile
+from mitrain.estimators import intervals
 from mitrain.estimators.leave_out import information_terms, most_information
 from mitrain.estimators.population import HeldOut, Part
 from mitrain.estimators.supersample.outcomes import Bits, Ints, total_entropy
@@ -111,7 +111,7 @@ def _p_value(high: Floats, counts: Floats, fair: bool) -> Floats:
     if fair:
         exponent = 2 * (counts[0] * (rate - usual)) ** 2 / np.maximum(runs * usual * (1 - usual), 1e-12)
     else:
-        exponent = counts[0] * binary_kl(rate, usual).clip(0)
+        exponent = counts[0] * intervals.binary_kl(rate, usual).clip(0)
     return np.asarray(np.exp(-exponent))
 
 
@@ -147,7 +147,7 @@ def _information(high: Floats, counts: Floats, share: float, confidence: float) 
 
     variances, spread = rates * (1 - rates), np.maximum((chances @ rates) * (1 - chances @ rates), 1e-12)
     bias = chances @ ((variances > 0) * (1 - chances[:, None] * variances / spread) / np.maximum(2 * counts, 1))
-    least, most = binomial_limits(high, counts - high, (1 - confidence) / 2)
+    least, most = intervals.binomial_limits(high, counts - high, (1 - confidence) / 2)
     corners = np.sort([at(least[0], most[1]), at(most[0], least[1])], axis=0)
     low = np.where(most.min(axis=0) < least.max(axis=0), corners[0], 0)
     value = np.where(counts.all(axis=0), at(*rates) - bias, 0).clip(low, corners[1])
@@ -187,10 +187,10 @@ def influences(runs: Runs, row: int, *, confidence: float) -> pd.DataFrame:
     influence = joint[rows] / spread[rows]
     # Use the total variance, not the within-group one, which can be zero by chance when errors are rare.
     error = np.sqrt(squares[rows] / freedom[rows] / spread[rows])
-    margin = error * student_quantile(freedom[rows], 1 - (1 - confidence) / len(rows))
+    margin = error * intervals.student_quantile(freedom[rows], 1 - (1 - confidence) / len(rows))
     least, most = (0, 1) if probabilities is not None else runs.setup.loss.range or (0, math.inf)
     # A few runs that all agree do not show that the other row changes nothing.
-    unseen = 1 - (1 - confidence) ** (1 / np.minimum(runs_in, runs_out)[rows])
+    unseen = intervals.unseen_share(np.minimum(runs_in, runs_out)[rows], confidence)
     margin = np.where(error > 0, margin, unseen * (most - least))
     columns = row_names(runs, rows) | {
         "influence": influence,
@@ -209,23 +209,16 @@ def by_slice(runs: Runs, labels: Any, *, confidence: float) -> pd.DataFrame:
     limits, cells, attacked = runs.setup.loss.range, cells_of(seen), Attacked.of(seen)
     entries, drawn = HeldOut.of(seen.member, seen.losses, seen.rows), np.unique(seen.rows)
     risk, train = cells.means(seen.losses.reshape(cells.member.shape))
-    parts: dict[str, tuple[Part, Floats]] = {
-        "risk": ("test", risk),
-        "train": ("train", train),
-        "gap": ("gap", risk - train),
-    }
-    terms = np.array(
-        [
-            information_terms(member, x, seen.rounds, share=seen.share, ends=limits or (x.min(0), x.max(0)))[0]
-            for member, x in zip(seen.member, seen.losses, strict=True)
-        ]
-    )
+    parts: dict[Part, Floats] = {"test": risk, "train": train, "gap": risk - train}
+    information = partial(information_terms, rounds=seen.rounds, share=seen.share)
+    pairs = zip(seen.member, seen.losses, strict=True)
+    terms = np.array([information(member, x, ends=limits or (x.min(0), x.max(0)))[0] for member, x in pairs])
     totals, pools = (np.bincount(cells.examples.ravel(), x.ravel()) for x in (np.nan_to_num(terms), np.isfinite(terms)))
 
     def figures(rows: Bits) -> dict[str, Any]:
         own, chosen = entries.only(np.flatnonzero(rows[entries.row])), rows[drawn]
         found: dict[str, Any] = {"measured": int(np.isfinite(risk - train)[chosen].sum())}
-        for column, (part, means) in parts.items():
+        for column, (part, means) in zip(("risk", "train", "gap"), parts.items(), strict=True):
             values = means[chosen & np.isfinite(means)]
             found[column] = own.interval(part, values.mean() if len(values) else math.nan, limits, confidence)
         known = chosen & (pools > 0)
@@ -238,9 +231,9 @@ def by_slice(runs: Runs, labels: Any, *, confidence: float) -> pd.DataFrame:
 def _mean_information(values: Floats, most: float, confidence: float) -> Estimate:
     if not len(values):
         return Estimate(math.nan, 0, most, "estimate")
-    found = mean_of(values - values.mean() + values.mean().clip(0, most), confidence=confidence)
+    found = intervals.mean_of(values - values.mean() + values.mean().clip(0, most), confidence=confidence)
     # This share of the slice could be of a kind that none of its examples showed.
-    return allowing_for(1 - ((1 - confidence) / 2) ** (1 / len(values)), found, (0, most))
+    return intervals.allowing_for(intervals.unseen_share(len(values), (1 + confidence) / 2), found, (0, most))
 
 
 def slice_table(runs: Runs, figures: Callable[[Bits], dict[str, Any]], labels: Any) -> pd.DataFrame:
@@ -286,12 +279,9 @@ def _codes(runs: Runs, labels: Any) -> tuple[NDArray[np.intp], list[Any]]:
     if len(names) > MOST_SLICES:
         raise InputError(f"The labels make {len(names):,} slices, and the limit is {MOST_SLICES:,}. Bin them first.")
     listing = names.tolist()
-    order = sorted(range(len(listing)), key=lambda at: _sort_key(listing[at]))
+    keys = [(0, x) if isinstance(x, int | float) and not math.isnan(x) else (1, str(x)) for x in listing]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
     return np.argsort(order)[codes], [listing[at] for at in order]
-
-
-def _sort_key(label: Any) -> tuple[int, float, str]:
-    return (0, label, "") if isinstance(label, int | float) and not math.isnan(label) else (1, 0.0, str(label))
 
 
 def row_methods(runs: Runs, confidence: float) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mitrain.designs.design import Memberships, design_name
+from mitrain.designs.design import design_name
 from mitrain.estimate import Bound, Estimate, Floats, Interval, Risks
 from mitrain.estimators.intervals import mean_of, unseen_share
 from mitrain.findings import Findings
@@ -34,14 +34,6 @@ def refuted_by(bound: Bound, designs: Mapping[str, Risks], slack: float = 0.0) -
     return (name, measured) if bound.high + slack < measured.low - ROUNDING else None
 
 
-def contradictions(bounds: Mapping[str, Bound], designs: Mapping[str, Risks]) -> list[Notice]:
-    return [
-        Notice("contradiction", title=b.title, measured=refuted[0], assumes="; ".join(b.assumes) or "none stated")
-        for b in bounds.values()
-        if (refuted := refuted_by(b, designs))
-    ]
-
-
 # A tail P(x > t) ~ t^(−1/γ) has a finite variance only for γ below this.
 _FINITE_VARIANCE = 0.5
 # The standard errors by which γ must pass it. An exponential tail looks like γ ≈ 0.3 in a few hundred values.
@@ -56,7 +48,7 @@ def heavy_tails(runs: Runs, findings: Findings, bounds: dict[str, Bound]) -> tup
     loss = runs.setup.loss
     if loss.range is not None:
         return ()
-    amounts = list(_amounts(runs, runs.memberships()))
+    amounts = list(_amounts(runs))
     heavy = [(index, what) for what, values in amounts if (index := heavy_index(values))]
     if not heavy:
         return () if loss.sigma or loss.psi else (Notice("unbounded_loss"),)
@@ -79,10 +71,10 @@ def heavy_index(values: Floats, margin: float = _MARGIN) -> float | None:
     return 1 / shape if shape > _FINITE_VARIANCE * (1 + margin / math.sqrt(count)) else None
 
 
-def _amounts(runs: Runs, pools: Memberships | None) -> Iterator[tuple[str, Floats]]:
+def _amounts(runs: Runs) -> Iterator[tuple[str, Floats]]:
     """Yield (description, values) for each per-run or per-example statistic whose tail is tested."""
     of_runs = [] if runs.resample is None else [runs.resample.test]
-    if pools is not None:
+    if (pools := runs.memberships()) is not None:
         of_runs.append(pools.losses.mean(axis=2).ravel())
     if of_runs:
         yield "the runs' mean losses", np.abs(np.concatenate(of_runs))
@@ -176,7 +168,7 @@ def _holding_an_unseen_row(runs: Runs, confidence: float) -> float:
             rows.append(None if pools.rows is None else pools.rows[trained])
     known = [each.ravel() for each in rows if each is not None]
     if runs.index is None or not known:
-        return unseen_share(drawn / n, confidence)
+        return float(unseen_share(drawn / n, confidence))
     size = len(runs.index)
     untrained = 1 - np.count_nonzero(np.bincount(np.concatenate(known))) / size
     # A kind with this many rows in the table, and no more, can have escaped at this confidence.

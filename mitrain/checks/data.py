@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from mitrain.data.copies import UNREADABLE, columns_of, comparable, counted_once, parts_of, row_bytes
-from mitrain.data.copies import copied_rows as copied_rows
 from mitrain.data.sources import Sampler, Table
 from mitrain.errors import InputError
 from mitrain.estimate import Floats

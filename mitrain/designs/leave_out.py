@@ -7,6 +7,7 @@ every example is held out about equally often. Rounds are independent; the runs 
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,8 +19,8 @@ from mitrain.data.sources import Examples, Source, Table
 from mitrain.designs.design import DATA, Arrays, Design, Draw, Mask, Memberships, Record, Run, leading
 from mitrain.errors import InputError
 from mitrain.estimate import Estimate, Floats, Risks
-from mitrain.estimators.intervals import FEWEST_REPLICATES, Limits, mean_of, missed_share
-from mitrain.estimators.leave_out import held_out_risks, information_terms, most_information, over_rounds
+from mitrain.estimators.intervals import FEWEST_REPLICATES, Limits, allowing_for, mean_of, missed_share
+from mitrain.estimators.leave_out import information_terms, most_information
 from mitrain.findings import Findings
 from mitrain.notices import Notice
 
@@ -60,7 +61,23 @@ class LeaveOutRuns(Record):
         return {"n_leave_outs": self.count}
 
     def risks(self, *, limits: Limits | None, deterministic: bool, confidence: float) -> Risks:
-        return held_out_risks(self.masks.view(bool), self.losses, self.rounds, limits=limits, confidence=confidence)
+        """Each example's mean training loss is a control variate."""
+        member = self.masks.view(bool)
+        usual = self.losses.sum(axis=0, where=member) / np.maximum(np.count_nonzero(member, axis=0), 1)
+        runs = ((row - usual, kept) for row, kept in zip(self.losses, member, strict=True))
+        train, test = usual.mean() + np.array([(rest[kept].mean(), rest[~kept].mean()) for rest, kept in runs]).T
+        found = [self._mean(values, confidence) for values in (train, test, test - train)]
+        if limits is None:
+            return Risks(*found)
+        # Runs that all agree may still have missed a rare loss.
+        missed, width = missed_share(int(np.count_nonzero(~member)), confidence), limits[1] - limits[0]
+        return Risks(*map(partial(allowing_for, missed), found, (limits, limits, (-width, width))))
+
+    def _mean(self, of_runs: Floats, confidence: float) -> Estimate:
+        """Few rounds say little of their spread. That of single runs, which hold out different examples, limits it."""
+        found = mean_of(of_runs.reshape(self.rounds or self.count, -1).mean(axis=1), confidence=confidence)
+        limit = mean_of(of_runs, confidence=1 - (1 - confidence) / 5)
+        return found.within(min(limit.low, found.value), max(limit.high, found.value))
 
     def measure(self, findings: Findings) -> None:
         examples, limits, confidence = self.masks.shape[1], findings.limits, findings.confidence
@@ -88,7 +105,7 @@ class LeaveOutRuns(Record):
             terms = unbiased * (row - means) ** 2 + (row - least) * (most - row)
             by_run.append(terms.mean())
             by_example += terms / self.count
-        variance = over_rounds(np.array(by_run), self.rounds, confidence)
+        variance = self._mean(np.array(by_run), confidence)
         findings.provide("leave_out_variance", replace(variance, per_example=by_example))
         findings.provide("held_out", 1 - share)
         if not self.rounds:

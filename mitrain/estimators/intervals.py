@@ -16,9 +16,14 @@ Limits = tuple[float, float]
 FEWEST_REPLICATES = 4
 
 
-def unseen_share(draws: float, confidence: float) -> float:
-    """The greatest chance of an event that none of these independent draws showed, at this confidence."""
-    return float(1 - (1 - confidence) ** (1 / draws))
+def unseen_share(draws: Any, confidence: float) -> Any:
+    """The greatest chance of an event that none of these independent draws showed. An array gives an array."""
+    return 1 - (1 - confidence) ** (1 / draws)
+
+
+def missed_share(draws: int, confidence: float) -> float:
+    """A slightly larger `unseen_share`, for one end of a two-sided interval."""
+    return min(-math.log((1 - confidence) / 2) / draws, 1.0)
 
 
 def mean_of(replicates: ArrayLike, *, confidence: float, limits: Limits | None = None) -> Estimate:
@@ -65,11 +70,6 @@ def chi_square_interval(value: float, *, null_variance: float, slope: float, con
         )
     # An unusually small statistic rejects every I, zero included. That is luck, and no proof of independence.
     return min(max(low, 0), value), max(high, value, noise)
-
-
-def missed_share(draws: int, confidence: float) -> float:
-    """The greatest chance of an event that none of these independent draws showed."""
-    return min(-math.log((1 - confidence) / 2) / draws, 1.0)
 
 
 def missed_pairs(shape: tuple[int, ...], confidence: float) -> float:
@@ -130,12 +130,12 @@ def averaged(
 ) -> Estimate:
     """The mean over supersamples of a quantity that lies in [0, most]."""
     # Averaging differences from the first keeps a constant, such as n ln 2, free of rounding error.
-    first = np.asarray(values)[0]
+    values = np.asarray(values)
+    first, nearly_all_zero = values[0], most < math.inf and np.count_nonzero(values) < _FEW
+    limits = (-first, most - first) if kind == "exact" and nearly_all_zero else None
     # Zero on every supersample drawn is only an estimate: another supersample could give more.
-    sampled_zero = len(np.asarray(values)) > 1 and not np.any(values)
-    limits = (-first, most - first) if kind == "exact" and most < math.inf and np.count_nonzero(values) < _FEW else None
-    kind = "estimate" if kind == "exact" and sampled_zero else kind
-    spread = mean_of(np.asarray(values) - first, confidence=confidence, limits=limits)
-    mean = replace(spread, value=first + spread.value, low=first + spread.low, high=first + spread.high)
-    warnings = (Notice("one_supersample_no_interval"),) if mean.warnings else ()
-    return Estimate(mean.value, max(mean.low, 0.0), mean.high, kind, warnings, method=method).at_most(most)
+    kind = "estimate" if kind == "exact" and len(values) > 1 and not values.any() else kind
+    rest = mean_of(values - first, confidence=confidence, limits=limits)
+    warnings = (Notice("one_supersample_no_interval"),) if rest.warnings else ()
+    ends = max(first + rest.low, 0.0), first + rest.high
+    return Estimate(first + rest.value, *ends, kind, warnings, method=method).at_most(most)

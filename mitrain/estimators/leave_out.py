@@ -1,25 +1,17 @@
-"""Risks and information from runs that each hold out some of the same examples.
+"""Information from runs that each hold out some of the same examples.
 
 `member` and `losses` are (R, N). With `rounds` above 0 the runs fall into that many equal, independent stretches.
 """
 
 import math
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mitrain.estimate import Estimate, Floats, Risks
-from mitrain.estimators.intervals import Limits, allowing_for, binary_kl, mean_of, missed_share
+from mitrain.estimate import Floats
+from mitrain.estimators.intervals import binary_kl
 
 Member = NDArray[np.bool_]
-
-
-def over_rounds(of_runs: Floats, rounds: int, confidence: float) -> Estimate:
-    """Return the mean over runs. Few rounds say little of their spread, which that of single runs limits."""
-    found = mean_of(of_runs.reshape(rounds or len(of_runs), -1).mean(axis=1), confidence=confidence)
-    limit = mean_of(of_runs, confidence=1 - (1 - confidence) / 5)
-    return found.within(min(limit.low, found.value), max(limit.high, found.value))
 
 
 def safe_share(rounds: int) -> float:
@@ -28,22 +20,6 @@ def safe_share(rounds: int) -> float:
     The constants are minima over a grid of rates, for 4 or more and 10 or more rounds. The tests check them.
     """
     return 0.83 if rounds >= 10 else 0.7
-
-
-def held_out_risks(member: Member, losses: Floats, rounds: int, *, limits: Limits | None, confidence: float) -> Risks:
-    """Return the training risk, held-out risk and gap, with each example's mean training loss as a control variate.
-
-    With `rounds` = 0 the runs count as independent, which is conservative: runs of a round hold out different examples.
-    """
-    usual = losses.sum(axis=0, where=member) / np.maximum(np.count_nonzero(member, axis=0), 1)
-    runs = ((row - usual, kept) for row, kept in zip(losses, member, strict=True))
-    train, test = usual.mean() + np.array([(rest[kept].mean(), rest[~kept].mean()) for rest, kept in runs]).T
-    found = [over_rounds(values, rounds, confidence) for values in (train, test, test - train)]
-    if limits is None:
-        return Risks(*found)
-    # Runs that all agree may still have missed a rare loss.
-    missed, width = missed_share(int(np.count_nonzero(~member)), confidence), limits[1] - limits[0]
-    return Risks(*map(partial(allowing_for, missed), found, (limits, limits, (-width, width))))
 
 
 def information_terms(

@@ -61,7 +61,8 @@ class ProcessSettings:
         self.sklearn = _changed_configuration(sklearn) if (sklearn := sys.modules.get("sklearn")) else None
         torch = _torch_settings() if sys.modules.get("torch") else {}
         self.torch = torch if any(str(value) != _TORCH_SETTINGS[name] for name, value in torch.items()) else None
-        self.folder, self.environment = (os.getcwd(), dict(os.environ)) if local else (None, {})
+        self.folder = os.getcwd() if local else None
+        self.environment = dict(os.environ) if local else {}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
