@@ -109,7 +109,7 @@ class GaussianModel:
     def __init__(self, runs: Runs, record: ResampleRuns, outputs: Floats, findings: Findings, leans: bool) -> None:
         self._n, self._sigma, self._shape = record.n, runs.setup.loss.sigma, checks.NormalityTest(outputs)
         self.leans = leans or checks.copies_an_example(record) or checks.unchanged_by_half_resample(record)
-        single, self._paired = findings.information.get("individual"), bool(record.same_seed)
+        single = findings.information.get("individual")
         self._ordered = checks.depends_on_order(record, None if single is None else single.per_example)
 
     def form(
@@ -121,8 +121,7 @@ class GaussianModel:
             return Notice("gaussian_form_exemplars")
         if self._ordered:
             return Notice("gaussian_form_order")
-        # Seeds whose outputs vary along different axes also give the pairs heavy tails, though each seed is Gaussian.
-        if self._shape.rejects_gaussian(noise_std) and (moves.strength > _DROWNED or not self._paired):
+        if self._shape.rejects_gaussian(noise_std):
             return Notice("gaussian_form_not_normal")
         if self._sigma:
             least = max(least, (max(gap.low, -gap.high, 0) / self._sigma) ** 2 / 2)

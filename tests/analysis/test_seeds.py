@@ -71,19 +71,16 @@ def test_a_kind_of_seed_that_moves_as_far_in_more_directions_still_counts(every)
     assert found.high >= np.mean(np.log1p(stds**2).sum(axis=1) / 2)
 
 
-def test_seeds_that_vary_along_their_own_axes_keep_the_gaussian_form_under_noise():
-    """Given the seed, only one coordinate varies, as a mean. Pooled over seeds, each has heavy tails."""
+def test_many_weak_directions_do_not_excuse_a_heavy_tailed_one():
+    """The maximum alone reveals over ln(1000)/n nats of an example, several times the Gaussian form."""
 
     def fit(sample, rng):
-        return 3 * rng.normal(size=30) + sample[:, 0].mean() * (np.arange(30) == rng.integers(30))
+        return np.r_[1e3 * np.exp(2 * sample[:, 0].max()), 2.7 * sample[:, 1:].mean(axis=0), 1e8 * rng.normal(size=2)]
 
-    def audited(noise_std):
-        return mitrain.audit(OutputNoise(fit, noise_std), normal(30), n_resamples=200, **PLAIN)
-
-    found = audited(0.05).information
-    truth = -math.log1p(-0.04 / (0.04 + 0.05**2) / 25) / 2
-    assert truth <= found["individual_gaussian"].value <= found["global"].value / 25
-    assert audited(0.005).unmeasured["individual_gaussian"].code == "gaussian_form_not_normal"
+    loss = Loss(lambda w, sample: np.minimum(sample[:, -1] ** 2, 1), range=(0, 1))
+    report = mitrain.audit(OutputNoise(fit, 1), normal(12), n_resamples=200, **PLAIN | {"loss": loss})
+    assert report.runs.resample.same_seed
+    assert report.unmeasured["individual_gaussian"].code == "gaussian_form_not_normal"
 
 
 @pytest.mark.parametrize(
