@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 from mitrain.errors import InputError
@@ -373,3 +374,17 @@ def test_a_poisson_step_is_the_sum_of_its_rows_over_the_expected_size(activation
             gradient = parameters_to_vector(torch.autograd.grad(loss, start.parameters()))
             expected = expected - gradient * (1 if clip is None else min(1, clip / gradient.norm())) / 2
         np.testing.assert_allclose(trained.weights, expected.detach(), atol=1e-12)
+
+
+def test_hooks_on_all_modules_or_all_optimizers_apply_to_each_run():
+    def clip(optimizer, *_):
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.05)
+
+    torch.manual_seed(0)
+    start = nn.Sequential(nn.Linear(8, 4), nn.Tanh(), nn.Linear(4, 3)).double()
+    with register_optimizer_step_pre_hook(clip):
+        assert_all_agree(start, samples())
+    with nn.modules.module.register_module_forward_hook(
+        lambda layer, _, out: 2 * out if type(layer) is nn.Linear else None
+    ):
+        assert_all_agree(start, samples())

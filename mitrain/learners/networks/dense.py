@@ -33,12 +33,9 @@ def is_perceptron(module: nn.Module, inputs: Any) -> bool:
     )
     if not alternates:
         return False
-    customized = any(
-        value
-        for part in module.modules()
-        for name, value in vars(part).items()
-        if "_hooks" in name or name == "forward"
-    )
+    # Torch keeps the hooks on all modules in `nn.modules.module`.
+    settings = (item for part in (nn.modules.module, *module.modules()) for item in vars(part).items())
+    customized = any(value for name, value in settings if "_hooks" in name or name == "forward")
     own = [weight for layer in layers[::2] for weight in (layer.weight, layer.bias) if weight is not None]
     untied = list(map(id, own)) == list(map(id, trainable(module).values()))
     return untied and not customized

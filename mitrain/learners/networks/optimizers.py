@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn, optim
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from mitrain.errors import InputError
 from mitrain.nn.modules import trainable
@@ -30,7 +31,7 @@ def optimizer_for(make_optimizer: Callable[..., optim.Optimizer], module: nn.Mod
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
     """Whether it is one of `ELEMENTWISE` as torch ships it, with no history. A hook can do anything to the weights."""
-    if type(optimizer) not in ELEMENTWISE:
+    if type(optimizer) not in ELEMENTWISE or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return False
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
     # Only Adagrad has a state before its first step.
