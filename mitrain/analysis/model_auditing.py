@@ -48,7 +48,7 @@ from mitrain.runs.recording import Recorder
 from mitrain.runs.runs import Runs, Setup
 
 # Each fold needs both sides. Leakage is withheld from at most the share _SHIFT_LEVEL of random splits.
-_FOLDS, _SHIFT_LEVEL, _MOST_UNEVEN = 10, 0.01, 4
+_FOLDS, _SHIFT_LEVEL, _REFUSAL_LEVEL, _MOST_UNEVEN = 10, 0.01, 0.001, 4
 
 
 def audit_model(
@@ -87,8 +87,7 @@ def audit_model(
     found.designs["model"] = record.risks(limits=runs.setup.loss.range, confidence=confidence)
     found.warnings += reversed_gap(found.designs)
     found.notes += [Notice("only_labels_compared")] if model is None else []
-    compared = Table(table.pair[1], runs.groups) if model is None else table
-    if (p_value := shift_p_value(compared, member)) < _SHIFT_LEVEL:
+    if (p_value := _shift(table, member, model is None)) < _SHIFT_LEVEL:
         found.record("model_score_cmi", shifted := Notice("shifted_rows", p_value=p_value))
         found.warnings.append(shifted)
     else:
@@ -129,12 +128,20 @@ def _examples(saved: bool, train: Any, test: Any, groups: Any) -> tuple[Table, B
     assert isinstance(table, Table)
     everyone = Examples(table, np.arange(table.size))
     trained = everyone.means(everyone.rows < first.size)
-    if not copies and ((trained > 0) & (trained < 1)).any():
+    if (on_both := (trained > 0) & (trained < 1)).any() and not copies:
         raise InputError(Notice("model_groups_unfit"))
     if (fewest := min(np.sum(trained > 0), np.sum(trained == 0))) < _FOLDS:
         raise InputError(Notice("model_needs_rows", rows=fewest, least=_FOLDS))
+    # Rows with many copies seldom stay test rows, so those that stay stand for the rest only if both are alike.
+    if on_both.sum() >= _FOLDS and _shift(table, on_both, saved) < _REFUSAL_LEVEL:
+        raise InputError(Notice("copies_unlike_others", rows=on_both.sum()))
     warnings += [] if table.lazy else [*ordered_rows(table), *(() if saved else copied_rows(table))]
     return table, trained > 0, warnings
+
+
+def _shift(table: Table, side: Bits, saved: bool) -> float:
+    """The p-value that both sides have one law. Saved outputs differ by training itself, so only labels count."""
+    return shift_p_value(Table(table.pair[1], table.groups and table.groups.codes) if saved else table, side)
 
 
 def _identifying(part: Table, saved: bool, lazy: bool) -> Any:

@@ -330,10 +330,10 @@ class Roc:
         self._rates = np.c_[np.zeros(2), self.counts.cumsum(axis=1) / self.sizes.clip(1)[:, None]]
 
     def tpr_at(self, fpr: ArrayLike) -> Floats:
-        false, true = self._rates
+        (false, true), fpr = self._rates, np.minimum(fpr, 1)
         end = false.searchsorted(fpr, "right").clip(1, len(false) - 1)
-        step = (np.asarray(fpr) - false[end - 1]) / np.maximum(false[end] - false[end - 1], np.finfo(float).tiny)
-        return np.where(np.asarray(fpr) < 1, true[end - 1] + step.clip(0, 1) * (true[end] - true[end - 1]), 1.0)
+        step = (fpr - false[end - 1]) / np.maximum(false[end] - false[end - 1], np.finfo(float).tiny)
+        return np.where(fpr < 1, true[end - 1] + step.clip(0, 1) * (true[end] - true[end - 1]), 1.0)
 
     def auc(self, confidence: float) -> Estimate:
         false, true = (self._rates[:, 1:] + self._rates[:, :-1]) / 2

@@ -212,6 +212,23 @@ def test_copies_count_once_and_a_copy_of_a_training_row_is_no_test_row(budget):
     assert "duplicate_rows" in mitrain.audit_model(MODEL, train, test, groups=False).doubts
 
 
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_class_that_was_oversampled_before_the_split_is_refused(saved):
+    """Nearly all of that class would leave the test rows, and take this model's errors along."""
+    X, y = drawn(2, 600)
+    rows = np.random.default_rng(0).permutation(np.repeat(np.arange(600), 1 + 3 * y))
+    train, test = ((expit(X[part, 0] - 2) if saved else X[part], y[part]) for part in np.array_split(rows, 2))
+    with pytest.raises(mitrain.InputError) as refusal:
+        mitrain.audit_model(None if saved else lambda X: 1 * (X[:, 0] > 2), train, test)
+    assert refusal.value.args[0].code == "copies_unlike_others"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_rate_of_false_positives_above_one_finds_every_member():
+    member, rows = np.array([[False], [True]]), np.arange(2)
+    assert Roc(MembershipTable(member, rows, rows[:, None]), np.float32([[1], [-1]])).tpr_at(9) == 1
+
+
 def test_a_few_copies_count_once_beside_many_training_rows():
     train, test = drawn(2, 5000), drawn(1, 20)
     found, plain = (mitrain.audit_model(MODEL, train, rows) for rows in (repeated(test, 2), test))
