@@ -162,9 +162,8 @@ def _copies(table: Table, n: int, saved: bool) -> Relatives | None:
         return None
     if saved:
         outputs, sizes = as_matrix(table.pair[0]), np.bincount(found.firsts)
-        if not fractional(outputs) or not ties_are_copies(
-            outputs, [storable(table.pair[1]), np.arange(table.size) < n]
-        ):
+        traits = [storable(table.pair[1]), np.arange(table.size) < n]
+        if not fractional(outputs) or not ties_are_copies(outputs, traits):
             return None
         # Ties that are far larger than the others are by chance, and counting each once would distort the error.
         if sizes.max() > _MOST_UNEVEN * np.median(sizes[sizes > 1]):

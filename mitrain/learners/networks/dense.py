@@ -25,13 +25,11 @@ ACTIVATIONS = (
 
 def is_perceptron(module: nn.Module, inputs: Any) -> bool:
     """Whether the module is nothing but linear layers with one activation between each two."""
-    if not isinstance(inputs, Tensor) or not (inputs.ndim == 2 or _flattens(module)):
-        return False
     layers = _layers(module)
     alternates = len(layers) % 2 and all(
         type(layer) in ACTIVATIONS if depth % 2 else type(layer) is nn.Linear for depth, layer in enumerate(layers)
     )
-    if not alternates:
+    if not (alternates and isinstance(inputs, Tensor) and (inputs.ndim == 2 or _flattens(module))):
         return False
     # Torch keeps the hooks on all modules in `nn.modules.module`.
     settings = (item for part in (nn.modules.module, *module.modules()) for item in vars(part).items())

@@ -36,10 +36,8 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
     # Only Adagrad has a state before its first step.
     start = optimizer.defaults.get("initial_accumulator_value")
-    resumed = any(
-        state and (start is None or state["step"] or (state["sum"] != start).any())
-        for state in optimizer.state.values()
-    )
+    states = filter(None, optimizer.state.values())
+    resumed = any(start is None or state["step"] or (state["sum"] != start).any() for state in states)
     return not (hooked or resumed)
 
 
