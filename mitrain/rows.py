@@ -4,9 +4,10 @@ import copy
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,8 +79,7 @@ def is_torch(value: Any, *path: str) -> bool:
 def indexable(data: Any) -> Any:
     """The data in a form whose rows can be picked, after checking that its parts line up."""
     if isinstance(data, tuple):
-        data = _like(data, [_indexable_part(part) for part in data])
-        _check_aligned(data, "A tuple holds aligned parts such as (X, y)")
+        data = _like(data, _aligned(data, "A tuple holds aligned parts such as (X, y)"))
     else:
         data = _indexable_part(data)
     if isinstance(pair := labelled(data), tuple) and len(pair) > 1:
@@ -114,8 +114,7 @@ def refuse_missing(values: Any, what: str) -> None:
         bad = np.asarray(pd.isna(array))
     else:
         return
-    rows = np.flatnonzero(bad.any(axis=tuple(range(1, bad.ndim))))
-    if len(rows):
+    if len(rows := np.flatnonzero(bad.any(axis=tuple(range(1, bad.ndim))))):
         raise InputError(
             f"The {what} are missing (NaN or None) or infinite in {len(rows)} of {len(array)} rows, first at position "
             f"{rows[0]}. Such a row cannot be scored. Drop these rows or fill them in."
@@ -272,19 +271,26 @@ def storable(values: Any) -> NDArray[Any]:
     return plain if plain.dtype.kind != "O" else np.array([str(value) for value in array.flat]).reshape(array.shape)
 
 
-def fields_of(data: Any) -> tuple[Any, ...]:
-    """The arrays, frames or lists that nested tuples and dicts hold."""
-    data = tuple(data.values()) if isinstance(data, Mapping) else data
-    return tuple(inner for part in data for inner in fields_of(part)) if isinstance(data, tuple) else (data,)
+def nested_items(value: Any, containers: Any = (list, tuple, dict)) -> list[Any]:
+    """What nested containers of these types hold."""
+    if not isinstance(value, containers):
+        return [value]
+    parts = value.values() if isinstance(value, Mapping) else value
+    return [item for part in parts for item in nested_items(part, containers)]
 
 
-def _check_aligned(parts: tuple[Any, ...], why: str) -> None:
-    lengths = [row_count(part) for part in parts]
-    if len(set(lengths)) != 1:
+# The arrays, frames or lists that are the columns of some data.
+fields_of = partial(nested_items, containers=(tuple, Mapping))
+
+
+def _aligned(parts: Iterable[Any], why: str) -> list[Any]:
+    columns = [_indexable_part(part) for part in parts]
+    if len(set(lengths := [row_count(column) for column in columns])) != 1:
         raise InputError(
             f"The parts of the data have {' and '.join(map(str, lengths)) or 'no'} rows. {why}, so each needs the same "
             "number of rows."
         )
+    return columns
 
 
 def _like(template: tuple[Any, ...], parts: list[Any]) -> tuple[Any, ...]:
@@ -302,9 +308,8 @@ def _indexable_part(part: Any) -> Any:
                 f"The data is a {type(part).__name__} whose fields are not all columns. Pass a tuple such as (X, y); "
                 "scikit-learn's loaders give one with return_X_y=True."
             )
-        columns = {name: _indexable_part(column) for name, column in part.items()}
-        _check_aligned(tuple(columns.values()), f"The fields {', '.join(map(str, part))} are columns of one table")
-        return columns
+        columns = _aligned(part.values(), f"The fields {', '.join(map(str, part))} are columns of one table")
+        return dict(zip(part, columns, strict=True))
     if isinstance(part, str | bytes) or not hasattr(part, "__getitem__") or getattr(part, "shape", None) == ():
         raise InputError(
             f"The data holds a {type(part).__name__}, which has no rows to draw. Pass an array, DataFrame, sparse "
@@ -331,12 +336,3 @@ def refuse_extreme(values: Any, what: str, *, power: int = 1) -> None:
             f"The {what} reach {largest:.3g}, too {'large' if largest > 1 else 'small'} for the powers of the losses "
             f"that the intervals need. Rescale them so that the largest lies between {1 / limit:.0e} and {limit:.0e}."
         )
-
-
-def nested_items(value: Any) -> Iterator[Any]:
-    """Yield what nested lists, tuples and dicts hold."""
-    if isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from nested_items(part)
-    else:
-        yield value

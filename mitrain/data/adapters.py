@@ -21,7 +21,7 @@ from mitrain.data.tasks import comes_from, ranks
 from mitrain.errors import InputError, listed
 from mitrain.notices import Notice
 from mitrain.redaction import shareable
-from mitrain.rows import copied, indexable, is_torch, refuse_masked, row_count, storable, take
+from mitrain.rows import copied, indexable, is_torch, nested_items, refuse_masked, row_count, storable, take
 
 # Fit parameters of mitrain's own: the rows that a pairwise estimator got, and the keyword for a ranker's queries.
 _POSITIONS, _QUERIES = "mitrain_positions", "mitrain_queries"
@@ -57,14 +57,16 @@ class Estimator:
         owners = {name: parameters.get(name.rpartition("__")[0], self.estimator) for name in self._fixed}
         seeds = {name: 0 if comes_from(owner, "catboost") else None for name, owner in owners.items()}
         self.estimator.set_params(**dict.fromkeys(threads) | seeds)
-        other_seeds = _other_seeds(self.estimator)
-        for part, name in other_seeds:
+        for part, name in (other_seeds := _other_seeds(self.estimator)):
             if part.get_params(deep=False).get(name) is not None:
                 self._fixed.append(f"{name} of {type(part).__name__}")
             part.set_params(**{name: 0})
         self._has_other_seeds = bool(other_seeds)
         self._one_thread: dict[str, Any] = dict.fromkeys(threads, 1)
-        self._trained_module = any(map(_holds_trained_module, _estimators(estimator)))
+        # skorch trains a module instance in place, and a clone copies it with its weights.
+        nets = [net.get_params(deep=False) for net in _estimators(estimator) if getattr(net, "initialized_", 0) is True]
+        given = [value for own in nets for name, value in own.items() if name.split("__")[0] == "module"]
+        self._trained_module = any(is_torch(value, "nn", "Module") for value in given)
         self._adjusted = any(_settings(part, ()) for part in _estimators(self.estimator))
 
     @property
@@ -102,7 +104,13 @@ class Estimator:
         refuse_masked(params, "fit_params")
         with suppress(AttributeError):  # Estimators outside scikit-learn may have no tags.
             if get_tags(self.estimator).input_tags.pairwise:
-                params = {**params, _POSITIONS: _rows_of_square(source)}
+                matrix = source.data[0] if isinstance(source, Table) and isinstance(source.data, tuple) else None
+                if len(shape := list(getattr(matrix, "shape", ()))) != 2 or shape[0] != shape[1]:
+                    raise InputError(
+                        "This estimator takes a precomputed kernel or distances. Pass (K, y), where K is the square "
+                        "matrix between all rows of a table."
+                    )
+                params = {**params, _POSITIONS: np.arange(shape[0])}
         prefix, last = _final(self.estimator)
         if ranks(last):
             names = [prefix + name for name in ("qid", "group_id", "group")]
@@ -131,10 +139,9 @@ class Estimator:
                 "(X, y). Pass weights as fit_params={'sample_weight': weights}, or write a function fit(sample, rng)."
             )
         model = clone(self.estimator)
-        other_seeds = _other_seeds(model) if self._has_other_seeds else []
         if settings := self._one_thread | {name: int(rng.integers(2**31)) for name in self._seeded}:
             model.set_params(**settings)
-        for part, name in other_seeds:
+        for part, name in _other_seeds(model) if self._has_other_seeds else ():
             part.set_params(**{name: int(rng.integers(2**31))})
         for part in _estimators(model) if self._adjusted else ():
             if settings := _settings(part, labels):
@@ -180,11 +187,9 @@ class _Renumbered:
 
     def __init__(self, model: Any, inputs: Any, targets: NDArray[Any], params: dict[str, Any]) -> None:
         self.model, self.classes_ = model, np.unique(targets)
-        sets = {
-            name: [self._coded(*x) for x in own] for name, own in params.items() if name.endswith("eval_set") and own
-        }
+        sets = {name: own for name, own in params.items() if name.endswith("eval_set") and own}
         inputs, codes = self._coded(inputs, targets)
-        _fit(model, inputs, [codes], params | sets)
+        _fit(model, inputs, [codes], params | {name: [self._coded(*x) for x in own] for name, own in sets.items()})
 
     def _coded(self, inputs: Any, labels: Any) -> tuple[Any, Any]:
         kept = np.flatnonzero(np.isin(labels := storable(labels), self.classes_))
@@ -220,28 +225,14 @@ class _SomeConstant:
         return list(found.swapaxes(0, 1))
 
 
-def _rows_of_square(source: Source) -> NDArray[np.int64]:
-    matrix = source.data[0] if isinstance(source, Table) and isinstance(source.data, tuple) else None
-    if matrix is not None and getattr(matrix, "shape", None) == (row_count(matrix),) * 2:
-        return np.arange(row_count(matrix))
-    raise InputError(
-        "This estimator takes a precomputed kernel or distances. Pass (K, y), where K is the square matrix between all "
-        "rows of a table."
-    )
-
-
 def _same_partition(first: NDArray[Any], second: NDArray[Any]) -> bool:
     return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=False)))
 
 
 def _fit(model: Any, inputs: Any, labels: list[Any], params: dict[str, Any]) -> None:
     """Fit the model. If that fails, retry without the `class_weight` entries for classes that the sample lacks."""
-
-    def attempt() -> None:
-        model.fit(*copied([inputs, *labels]), **copied(params, objects=False))
-
     try:
-        attempt()
+        model.fit(*copied([inputs, *labels]), **copied(params, objects=False))
     except (KeyError, ValueError):
         weighted = [part for part in _estimators(model) if isinstance(getattr(part, "class_weight", None), dict)]
         present = set(storable(labels[0]).ravel().tolist()) if labels and weighted else set()
@@ -249,18 +240,16 @@ def _fit(model: Any, inputs: Any, labels: list[Any], params: dict[str, Any]) -> 
             raise
         for part in weighted:
             part.set_params(class_weight={key: cost for key, cost in part.class_weight.items() if key in present})
-        attempt()
+        _fit(model, inputs, labels, params)
         warnings.warn(Notice("absent_class_weight", classes=listed(sorted(map(repr, absent)))), stacklevel=1)
 
 
 def _estimators(value: Any) -> Iterator[Any]:
     """An estimator and all those in it that a run may train. `get_params` leaves out the candidates of a search."""
-    if isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _estimators(part)
-    elif hasattr(type(value), "get_params") and hasattr(value, "fit") and type(value).__name__ != "FrozenEstimator":
-        yield value
-        yield from _estimators(value.get_params(deep=False))
+    for part in nested_items(value):
+        if hasattr(type(part), "get_params") and hasattr(part, "fit") and type(part).__name__ != "FrozenEstimator":
+            yield part
+            yield from _estimators(part.get_params(deep=False))
 
 
 def _other_seeds(model: Any) -> list[tuple[Any, str]]:
@@ -306,14 +295,6 @@ def _settings(part: Any, labels: Iterable[Any]) -> dict[str, Any]:
 
 def _columns(matrix: Any, positions: NDArray[np.int64]) -> Any:
     return (matrix.to_numpy() if hasattr(matrix, "iloc") else matrix)[:, positions]
-
-
-def _holds_trained_module(part: Any) -> bool:
-    """skorch trains a module instance in place, and a clone copies it with its weights."""
-    if getattr(part, "initialized_", None) is not True:
-        return False
-    given = [value for name, value in part.get_params(deep=False).items() if name.split("__")[0] == "module"]
-    return any(is_torch(value, "nn", "Module") for value in given)
 
 
 def predicts_from_coefficients(model: Any) -> bool:
@@ -389,7 +370,9 @@ class FitParams:
         if params and isinstance(fit, BatchedFit):
             raise InputError(f"{describe(fit)} takes no fit_params. Put what it needs into the data.")
         rows = source.n_rows if isinstance(source, Table) else None
-        lengths = {name: row_count(value) for name, value in params.items() if _has_rows(value)}
+        # CatBoost's Pool has a shape, but no rows to pick.
+        arrays = {name for name, own in params.items() if getattr(own, "shape", ()) and hasattr(own, "__getitem__")}
+        lengths = {name: row_count(own) for name, own in params.items() if name in arrays or isinstance(own, list)}
         for name, length in lengths.items():
             if length != rows and name.endswith(("sample_weight", "groups")):
                 data = "a sampling function has no rows to match" if rows is None else f"the table has {rows:,} rows"
@@ -411,8 +394,3 @@ def keywords(fit_params: Any) -> Mapping[str, Any]:
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise InputError(f"fit_params is {reprlib.repr(params)}. Pass a dict such as {{'sample_weight': weights}}.")
     return params
-
-
-def _has_rows(value: Any) -> bool:
-    """CatBoost's Pool has a shape, but no rows to pick."""
-    return isinstance(value, list) or (len(getattr(value, "shape", ())) > 0 and hasattr(value, "__getitem__"))

@@ -1,7 +1,7 @@
 """A torch dataset as a table: held in memory where it fits, and read anew for training where it augments."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
 from numbers import Number
 from typing import Any
@@ -34,9 +34,7 @@ def read(dataset: Any) -> LoadedData:
     room = _MOST_HELD_SHARE * free()
     with own_globals(0):
         if isinstance(dataset, IterableDataset):
-            draws = RandomnessWatcher()
-            data = indexable(as_columns(list(_within(room, dataset))))
-            return LoadedData(data, warnings=(Notice("iterable_read_once"),) if draws.made else ())
+            return _read_stream(dataset, room)
         if not len(dataset):
             raise InputError("The dataset has no items. Check its path and any filter.")
         rows = _probed_rows(dataset)
@@ -60,12 +58,13 @@ def read(dataset: Any) -> LoadedData:
     return LoadedData(data, dataset, augments=True, notes=(note,), warnings=warnings)
 
 
-def _within(room: float, stream: Iterable[Any]) -> Iterator[Any]:
-    """Yield the items of a stream, and refuse it once they take more than `room` bytes."""
-    for count, item in enumerate(stream):
+def _read_stream(stream: Iterable[Any], room: float) -> LoadedData:
+    draws, items = RandomnessWatcher(), list[Any]()
+    for item in stream:
         if (room := room - _size(item)) < 0:
-            raise InputError(Notice("stream_too_large", count=count))
-        yield item
+            raise InputError(Notice("stream_too_large", count=len(items)))
+        items.append(item)
+    return LoadedData(indexable(as_columns(items)), warnings=(Notice("iterable_read_once"),) if draws.made else ())
 
 
 def _size(item: Any) -> int:
@@ -122,9 +121,8 @@ def _column(values: Sequence[Any]) -> Any:
     first = values[0]
     if isinstance(first, Mapping):
         return {name: _column([value[name] for value in values]) for name in first}
-    numeric = isinstance(first, Tensor | Number) or (
-        isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc"
-    )
+    of_numpy = isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc"
+    numeric = of_numpy or isinstance(first, Tensor | Number)
     if numeric and len({tuple(getattr(value, "shape", ())) for value in values}) == 1:
         return default_collate(list(values))
     return list(values)
@@ -132,18 +130,6 @@ def _column(values: Sequence[Any]) -> Any:
 
 def _probed_rows(dataset: Any) -> Positions:
     return np.linspace(0, len(dataset) - 1, min(len(dataset), _PROBED_ROWS)).astype(np.int64)
-
-
-def _refuse_overwriting(dataset: Any, rows: Positions) -> None:
-    """An item that changes after it was read is the dataset's own storage, which each reading alters further."""
-    before = _content(first := dataset[0])
-    for row in (0, int(rows[-1])):
-        dataset[row]
-        if before != _content(first):
-            raise InputError(
-                "Reading the dataset changes its items in place, so every run would meet other rows. Copy an item "
-                "before transforming it, or leave out inplace=True, and then load the dataset again."
-            )
 
 
 def _plain(dataset: Any, rows: Positions) -> tuple[Any, Notice]:
@@ -209,3 +195,15 @@ def _arrays(item: Any) -> list[np.ndarray[Any, Any]]:
     parts = leaves(tuple(item) if isinstance(item, tuple) else item)
     found = (as_array(leaf.to_dense()) if isinstance(leaf, Tensor) else np.asarray(leaf) for leaf in parts)
     return [array for array in found if array.dtype.kind != "O"]
+
+
+def _refuse_overwriting(dataset: Any, rows: Positions) -> None:
+    """An item that changes after it was read is the dataset's own storage, which each reading alters further."""
+    before = _content(first := dataset[0])
+    for row in (0, int(rows[-1])):
+        dataset[row]
+        if before != _content(first):
+            raise InputError(
+                "Reading the dataset changes its items in place, so every run would meet other rows. Copy an item "
+                "before transforming it, or leave out inplace=True, and then load the dataset again."
+            )

@@ -84,6 +84,7 @@ class BatchedFit(Protocol):
     @property
     def one_process(self) -> bool:
         """Whether more worker processes would only compete, as on one GPU."""
+        return False
 
     def runs_per_batch(self, sample: Any, /) -> int:
         """The most runs, on samples like this one, that `fit_many` should get."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mitrain.arguments import check_functions, check_sizes
 from mitrain.data.learner import Output
 from mitrain.data.named_losses import POWERS, NamedLoss, Scored, canonical, check_data
 from mitrain.data.predictions import ClassScores, predicted
@@ -99,10 +100,8 @@ class Loss:
             object.__setattr__(self, "range", _limits("range", self.range))
         if self.clip is not None:
             object.__setattr__(self, "clip", _limits("clip", self.clip if np.ndim(self.clip) else (0, self.clip)))
-        if self.sub_gaussian is not None and not 0 < self.sub_gaussian < math.inf:
-            raise InputError(f"sub_gaussian is {self.sub_gaussian}, but it must be finite and above 0.")
-        if self.psi is not None and not callable(self.psi):
-            raise InputError(f"psi is {self.psi!r}, but it must be a function of λ, such as lambda t: t**2 / 8.")
+        check_sizes(sub_gaussian=self.sub_gaussian)
+        check_functions(psi=self.psi)
         if self.class_weight is not None:
             weights = list(self.class_weight.values()) if isinstance(self.class_weight, Mapping) else []
             if self.name_or_function != "zero_one" or not any(weights) or not all(0 <= w < math.inf for w in weights):
@@ -169,9 +168,12 @@ class Scorer:
             self._share = float(weights[rows].sum())
             labels, weights = labels[rows], weights[rows] / self._share
         if kind == "balanced_zero_one":
-            self.loss = loss = replace(
-                loss, name_or_function="zero_one", class_weight=_balanced(labels, weights, complete)
-            )
+            if not complete:
+                raise InputError(
+                    "'balanced_zero_one' needs the classes' sizes, which only a table in memory gives. "
+                    "Pass Loss('zero_one', class_weight={label: cost, ...})."
+                )
+            self.loss = loss = replace(loss, name_or_function="zero_one", class_weight=_balanced(labels, weights))
             self.facts = replace(loss.facts(), name=kind)
         self.clip = self.facts.range if self.facts.clipped else None
         if isinstance(loss.name_or_function, str):
@@ -234,13 +236,8 @@ class Scorer:
         return min((float((x.clip(*self.clip) if self.clip else x) @ shares) for x in each), default=None)
 
 
-def _balanced(labels: NDArray[Any], weights: Floats, complete: bool) -> dict[Any, float]:
+def _balanced(labels: NDArray[Any], weights: Floats) -> dict[Any, float]:
     """Costs under which the risk is the mean of the classes' error rates."""
-    if not complete:
-        raise InputError(
-            "'balanced_zero_one' needs the classes' sizes, which only a table in memory gives. "
-            "Pass Loss('zero_one', class_weight={label: cost, ...})."
-        )
     classes, codes = np.unique(labels[:, 0], return_inverse=True)
     return dict(zip(classes.tolist(), (1 / (len(classes) * np.bincount(codes, weights))).tolist(), strict=True))
 

@@ -139,11 +139,8 @@ class NamedLoss:
         if tasks.clusters(model) and not output.trained.predict:
             raise InputError(Notice("clusters_are_no_labels", kind=type(tasks.last_step(model)).__name__))
         if self.name == "ranking":
-            return (
-                _ranking_losses(predicted(output, inputs, labels)[:, 0].astype(float), labels[:, 0], sizes),
-                None,
-                None,
-            )
+            scores = predicted(output, inputs, labels)[:, 0].astype(float)
+            return _ranking_losses(scores, labels[:, 0], sizes), None, None
         if self.name in POWERS:
             predictions = predicted(output, inputs, labels).astype(float)
             residuals = np.where(self.task.counted(labels), labels - predictions, 0)

@@ -11,6 +11,9 @@ from mitrain.errors import InputError
 from mitrain.estimate import Floats
 from mitrain.rows import as_array
 
+# Stands for a chance of 0, whose logarithm would be infinite.
+NO_CHANCE = 1e-300
+
 
 class Posterior(NamedTuple):
     """A finite or Gaussian law.
@@ -41,7 +44,8 @@ class Posterior(NamedTuple):
             if np.isfinite(mean + std).all():
                 return cls(mean.astype(float).reshape(-1), std.astype(float).reshape(-1, 1, 1))
         chances = np.zeros(0) if isinstance(stated, tuple) and any(map(np.ndim, stated)) else as_array(stated)
-        if chances.dtype.kind not in "biuf" or chances.ndim != 1 or (chances < 0).any() or not _is_one(chances.sum()):
+        flat = chances.dtype.kind in "biuf" and chances.ndim == 1
+        if not (flat and (chances >= 0).all() and abs(chances.sum() - 1) < 1e-4):
             raise InputError(
                 "posterior must be a flat array of chances that add up to 1, or a Gaussian with a deviation above 0: "
                 "scipy.stats.norm(mean, std) or scipy.stats.multivariate_normal(mean, cov)."
@@ -61,11 +65,3 @@ class Posterior(NamedTuple):
             return np.allclose(softmax(self.centre), softmax(other.centre), rtol=1e-3, atol=1e-6)
         near = 1e-4 * np.abs(self.scale).max()
         return np.allclose(self.centre, other.centre, 1e-6, near) and np.allclose(self.scale, other.scale, 0, near)
-
-
-# Stands for a chance of 0, whose logarithm would be infinite.
-NO_CHANCE = 1e-300
-
-
-def _is_one(total: float) -> bool:
-    return abs(total - 1) < 1e-4

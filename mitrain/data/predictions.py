@@ -122,9 +122,8 @@ class ClassScores:
                 table = _closest_contests(table, len(classes))
         classes = np.arange(table.shape[-1]) if classes is None else storable(classes)
         if len(table) != len(labels) or table.shape[-1] != len(classes) or table.size != labels.size * len(classes):
-            raise InputError(
-                Notice("outputs_do_not_fit", shape=str(table.shape), rows=len(labels), labels=labels.shape[1])
-            )
+            rows, each = labels.shape
+            raise InputError(Notice("outputs_do_not_fit", shape=str(table.shape), rows=rows, labels=each))
         return cls(finite(table.reshape(-1, len(classes)), "probabilities"), classes, are_probabilities, lead)
 
     def aligned(self, labels: NDArray[Any]) -> NDArray[Any]:

@@ -76,7 +76,7 @@ class Table:
         return stated or (_LAZY_ROWS if self.lazy else None if takes_all else _ROWS_FOR_A_FUNCTION)
 
     def warnings(self, fit: Any) -> tuple[Notice, ...]:
-        once = self.reading.augments and not _takes_datasets(fit)
+        once = self.reading.augments and not getattr(fit, "takes_datasets", False)
         return (*self.reading.warnings, Notice("augmented_once")) if once else self.reading.warnings
 
     def select(self, shape: tuple[int, ...], rng: np.random.Generator, *, distinct: bool) -> Examples:
@@ -156,14 +156,14 @@ class Examples(NamedTuple):
 
     def for_training(self, fit: Any, seed: int) -> Any:
         """Return the training sample, augmented if the data is. A learner that takes datasets gets a lazy one."""
-        reading, rows = self.table.reading, self.rows
+        reading, rows, takes_datasets = self.table.reading, self.rows, getattr(fit, "takes_datasets", False)
         if reading.live is None:
-            ours = _takes_datasets(fit) and type(fit).__module__.startswith("mitrain.learners.")
+            ours = takes_datasets and type(fit).__module__.startswith("mitrain.learners.")
             return View(self.table, self.table.data, rows) if ours else self.sample()
         from mitrain.data.datasets import Sample
 
         sample = Sample(reading, rows)
-        return sample if _takes_datasets(fit) else sample.drawn(seed)
+        return sample if takes_datasets else sample.drawn(seed)
 
     def means(self, of_rows: NDArray[Any]) -> NDArray[Any]:
         """One value for each example, from one for each row of `sample`."""
@@ -186,9 +186,7 @@ class Sampler:
         # The function may fill the same arrays again for its next draw.
         table = Table(copied(self.function(size, rng), objects=False))
         if table.size != size:
-            raise InputError(
-                f"draw({size}, rng) returned {table.size} rows. It must return as many as it is asked for."
-            )
+            raise InputError(f"draw({size}, rng) returned {table.size} rows. It must return the {size} asked for.")
         return table
 
     def select(self, shape: tuple[int, ...], rng: np.random.Generator, *, distinct: bool) -> Examples:
@@ -235,9 +233,8 @@ def refuse_lazy_frames(data: Any) -> None:
 
 def _read(data: Any) -> LoadedData:
     refuse_lazy_frames(data)
-    if isinstance(data, Mapping) and (
-        ("train" in data and set(data) <= _SPLITS) or any(map(is_dataset, data.values()))
-    ):
+    fields = data if isinstance(data, Mapping) else {}
+    if ("train" in fields and set(fields) <= _SPLITS) or any(map(is_dataset, fields.values())):
         raise InputError(Notice("dict_of_splits", names=", ".join(map(str, data))))
     if not is_dataset(data):
         return LoadedData(indexable(data))
@@ -245,10 +242,6 @@ def _read(data: Any) -> LoadedData:
     from mitrain.data.datasets import read
 
     return read(data)
-
-
-def _takes_datasets(fit: Any) -> bool:
-    return getattr(fit, "takes_datasets", False)
 
 
 class _Groups:

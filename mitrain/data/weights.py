@@ -68,7 +68,7 @@ def adjustable(output: Output, inputs: Any) -> Adjustable | None:
         tensors = [weight.detach() for weight in module.parameters() if weight.requires_grad]
         whole = sum(tensor.numel() for tensor in tensors) == output.weights.size
         return _in_place(trained, tensors, output.weights) if whole else None
-    leaves = list(nested_items(hypothesis if trained.weights is None else trained.weights))
+    leaves = nested_items(hypothesis if trained.weights is None else trained.weights)
     if not all(x.is_floating_point() if is_torch(x, "Tensor") else np.asarray(x).dtype.kind == "f" for x in leaves):
         return None
     if output.predict is None:
@@ -135,7 +135,7 @@ class PipelineFolder:
 
     def __init__(self, inputs: Any) -> None:
         self._inputs = inputs
-        self._features: dict[str, _Features] = {}
+        self._features: dict[str, _Features | None] = {}
 
     def __call__(self, model: Any) -> Adjustable | Notice | None:
         """The folded model, or why it cannot be folded. None if it does not end in a linear model or a perceptron."""
@@ -148,10 +148,9 @@ class PipelineFolder:
         encoded = None if by_column else sorted(set(_encoded(fitted)))
         name = str([[(type(step).__name__, step.get_params()) for step in fixed], encoded])
         if name not in self._features:
-            self._features = {name: _Features(self._inputs, fixed, encoded)}
+            self._features = {name: _features(self._inputs, fixed, encoded)}
         features, (matrix, bias, *deeper) = self._features[name], _layers(last)
-        standard = features.folded(fitted, matrix, bias)
-        if standard is None:
+        if features is None or (standard := features.folded(fitted, matrix, bias)) is None:
             names = ", ".join(dict.fromkeys(type(step).__name__ for step in fitted if not _is(step, _BY_COLUMN)))
             return Notice("steps_not_affine", names=names, most=_MOST_PROBED)
         layers = [*standard, *deeper]
@@ -188,23 +187,31 @@ class _Folded:
         return (lambda inputs: found(self.features(inputs))) if callable(found) else found
 
 
-class _Features:
-    """The fixed features of a table. With `encoded` None, they are its columns, of which there may be any number."""
+def _features(inputs: Any, fixed: list[Any], encoded: list[int] | None) -> _Features | None:
+    """Return a table's fixed features, or None if too many need probes. With `encoded` None, they are its columns."""
+    rows = _through(fixed, evenly_spaced(inputs, _MOST_ROWS))
+    if encoded is None:
+        return _Features(fixed, rows)
+    if sparse.issparse(rows) or np.ndim(rows) != 2 or np.shape(rows)[1] > _MOST_PROBED:
+        return None
+    import pandas as pd
 
-    def __init__(self, inputs: Any, fixed: list[Any], encoded: list[int] | None) -> None:
+    frame = pd.DataFrame(rows).infer_objects()
+    named = [place for place, kind in enumerate(frame.dtypes) if place in encoded or kind.kind not in "biuf"]
+    levels = {place: pd.Index(frame.iloc[:, place].unique()) for place in named}
+    width = frame.shape[1] + sum(len(values) - 2 for values in levels.values())
+    return _ProbedFeatures(fixed, rows, frame, levels) if width <= _MOST_PROBED else None
+
+
+class _Features:
+    """The columns that the `fixed` steps give, for fitted steps that treat each column on its own."""
+
+    def __init__(self, fixed: list[Any], rows: Any) -> None:
         from sklearn.preprocessing import StandardScaler
 
-        self._fixed = fixed
-        self._recent: list[tuple[Any, Any]] = []
-        rows = _through(fixed, evenly_spaced(inputs, _MOST_ROWS))
-        self._columns = None if encoded is None else _Columns.of(rows, encoded)
-        self._foldable = encoded is None or self._columns is not None
-        if self._foldable:
-            scaler = StandardScaler(with_mean=False).fit(self._plain(rows))
-            self.mean, self.scale = np.asarray(scaler.mean_, dtype=float), np.asarray(scaler.scale_, dtype=float)
-        if self._columns is not None:
-            self._checked = evenly_spaced(rows, _CHECKED_ROWS)
-            self._expected = (self._plain(self._checked) - self.mean) / self.scale
+        self._fixed, self._recent = fixed, list[tuple[Any, Any]]()
+        scaler = StandardScaler(with_mean=False).fit(self._plain(rows))
+        self.mean, self.scale = np.asarray(scaler.mean_, dtype=float), np.asarray(scaler.scale_, dtype=float)
 
     def of(self, inputs: Any) -> Any:
         """Return the features of `inputs`. The last two are cached, since every noise level scores the same rows."""
@@ -216,27 +223,17 @@ class _Features:
 
     def folded(self, fitted: list[Any], matrix: Floats, bias: Floats) -> tuple[Floats, Floats] | None:
         """The first layer's matrix and bias on the standardized features."""
-        if not self._foldable:
-            return None
-        if self._columns is None:
-            centre, moved = as_array(_through(fitted, np.array([self.mean, self.mean + self.scale])))
-            return (moved - centre)[:, None] * matrix, centre @ matrix + bias
-        probed, found = (as_array(_through(fitted, x)) @ matrix + bias for x in (self._columns.probes, self._checked))
-        slopes = (probed[1:] - probed[0]) / self._columns.steps[:, None]
-        first, offset = slopes * self.scale[:, None], probed[0] + (self.mean - self._columns.origin) @ slopes
-        error = np.abs(self._expected @ first + offset - found).max()
-        return (first, offset) if error <= _ROUNDING * (found.std() + _ROUNDING * np.abs(found).max()) else None
+        centre, moved = as_array(_through(fitted, np.array([self.mean, self.mean + self.scale])))
+        return (moved - centre)[:, None] * matrix, centre @ matrix + bias
 
     def _plain(self, rows: Any) -> Any:
-        if self._columns is not None:
-            return self._columns.features(rows)
         return rows if sparse.issparse(rows) else as_array(rows).astype(float, copy=False)
 
 
-class _Columns:
+class _ProbedFeatures(_Features):
     """A table's numeric and categorical columns, with probe rows: a base row, and one that changes each feature."""
 
-    def __init__(self, frame: Any, levels: dict[int, Any], *, named: bool) -> None:
+    def __init__(self, fixed: list[Any], rows: Any, frame: Any, levels: dict[int, Any]) -> None:
         import pandas as pd
 
         self._levels = levels
@@ -255,30 +252,24 @@ class _Columns:
             columns[place] = values.take(np.where((codes > 0) & (codes < len(values)), codes, 0))
             start += len(values) - 1
         table = pd.DataFrame(dict(sorted(columns.items()))).set_axis(frame.columns, axis=1)
-        self.probes = table if named else table.to_numpy()
-        self.origin, *moved = self.features(self.probes)
-        self.steps = np.diagonal(np.array(moved) - self.origin).copy()
+        self._probes = table if hasattr(rows, "iloc") else table.to_numpy()
+        self._origin, *moved = self._plain(self._probes)
+        self._steps = np.diagonal(np.array(moved) - self._origin).copy()
+        super().__init__(fixed, rows)
+        self._checked = evenly_spaced(rows, _CHECKED_ROWS)
+        self._expected = (self._plain(self._checked) - self.mean) / self.scale
 
-    @classmethod
-    def of(cls, rows: Any, encoded: list[int]) -> _Columns | None:
-        import pandas as pd
+    def folded(self, fitted: list[Any], matrix: Floats, bias: Floats) -> tuple[Floats, Floats] | None:
+        probed, found = (as_array(_through(fitted, rows)) @ matrix + bias for rows in (self._probes, self._checked))
+        slopes = (probed[1:] - probed[0]) / self._steps[:, None]
+        first, offset = slopes * self.scale[:, None], probed[0] + (self.mean - self._origin) @ slopes
+        error = np.abs(self._expected @ first + offset - found).max()
+        return (first, offset) if error <= _ROUNDING * (found.std() + _ROUNDING * np.abs(found).max()) else None
 
-        if sparse.issparse(rows) or np.ndim(rows) != 2 or np.shape(rows)[1] > _MOST_PROBED:
-            return None
-        frame = pd.DataFrame(rows).infer_objects()
-        named = [place for place, kind in enumerate(frame.dtypes) if place in encoded or kind.kind not in "biuf"]
-        levels = {place: pd.Index(frame.iloc[:, place].unique()) for place in named}
-        if frame.shape[1] + sum(len(values) - 2 for values in levels.values()) > _MOST_PROBED:
-            return None
-        return cls(frame, levels, named=hasattr(rows, "iloc"))
-
-    def features(self, rows: Any) -> Floats:
+    def _plain(self, rows: Any) -> Floats:
         numbers, cells = self._numbers(rows), getattr(rows, "iloc", rows)
         missing = np.isnan(numbers)
-        flags = [
-            values.get_indexer(cells[:, place])[:, None] == np.arange(1, len(values))
-            for place, values in self._levels.items()
-        ]
+        flags = [own.get_indexer(cells[:, at])[:, None] == np.arange(1, len(own)) for at, own in self._levels.items()]
         return np.hstack([np.where(missing, self._fill, numbers), missing[:, self._gappy], *flags], dtype=float)
 
     def _numbers(self, rows: Any) -> Floats:

@@ -2,15 +2,14 @@
 
 import dataclasses
 import reprlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mitrain.data.learner import Trained
+from mitrain.data.learner import BatchedFit, Trained
 from mitrain.errors import InputError
 from mitrain.estimate import Floats
 from mitrain.rows import copied
@@ -48,23 +47,15 @@ def short_repr(learner: Any) -> str:
     return f"{type(learner).__name__}({', '.join(shown)})"
 
 
-class Batched(ABC):
-    """The base of a learner that follows `BatchedFit`."""
+class Batched(BatchedFit):
+    """The base of the built-in learners that train many runs at once."""
 
     __repr__ = short_repr
 
     def __call__(self, sample: Any, rng: np.random.Generator, /) -> Trained:
         """Train once, and return the last model."""
         *_, (_, _, trained) = self.fit_many([sample], [rng])
-        return trained
-
-    @property
-    def one_process(self) -> bool:
-        return False
-
-    @abstractmethod
-    def fit_many(self, samples: Sequence[Any], rngs: Rngs, /) -> Iterator[tuple[int, float | None, Trained]]:
-        """Train on each sample with its own generator, yielding `(position, checkpoint or None, model)`."""
+        return cast(Trained, trained)
 
 
 def batch_rows(rngs: Rngs, n: int, size: int, order: Order) -> Iterator[NDArray[np.int64]]:
@@ -77,18 +68,15 @@ def batch_rows(rngs: Rngs, n: int, size: int, order: Order) -> Iterator[NDArray[
     while True:
         if order == "poisson" and size < n:
             yield from _poisson_rows(rngs, n, size)
-            continue
-        if order == "replacement":
+        elif order == "replacement":
             steps = max(1, DRAWS_AT_ONCE // size)
             yield from np.stack([rng.integers(n, size=(steps, size)) for rng in rngs], axis=1)
-            continue
-        if order == "fixed" or size >= n:
-            block = np.broadcast_to(np.arange(n), (epochs, len(rngs), n))
         else:
-            block = np.stack([rng.permuted(in_order, axis=1) for rng in rngs], axis=1)
-        for epoch in block:
-            for start in range(0, n, size):
-                yield epoch[:, start : start + size]
+            if order == "fixed" or size >= n:
+                block = np.broadcast_to(np.arange(n), (epochs, len(rngs), n))
+            else:
+                block = np.stack([rng.permuted(in_order, axis=1) for rng in rngs], axis=1)
+            yield from (epoch[:, start : start + size] for epoch in block for start in range(0, n, size))
 
 
 def _poisson_rows(rngs: Rngs, n: int, size: int) -> Iterator[NDArray[np.int64]]:

@@ -142,10 +142,6 @@ class Descent(Batched):
         if self.steps is not None:
             self._plan(1)
 
-    @abstractmethod
-    def runs_per_batch(self, sample: Any, /) -> int:
-        """The most runs, on samples like this one, that are trained together."""
-
     def fit_many(self, samples: Sequence[Any], rngs: Rngs, /) -> Iterator[tuple[int, float | None, Trained]]:
         for position, label, _, trained in self._outputs(samples, rngs, [self.output_noise]):
             yield position, label, trained
@@ -202,7 +198,11 @@ class Descent(Batched):
         step_sizes = schedule_of("lr", self._lr(), last * unit)
         stops: dict[int, int | None] = {stop * unit: stop for stop in self.checkpoints}
         stops[last * unit] = last if stops else None
-        return Plan(n, size, step_sizes, self._noise_stds(step_sizes), stops, self.order == "poisson" and size < n)
+        # Each learner has a `step_noise`, or else a `temperature`, which gives the deviation √(2η·temperature).
+        name = "step_noise" if "step_noise" in vars(self) else "temperature"
+        noise = schedule_of(name, vars(self)[name], last * unit)
+        stds = noise if name == "step_noise" else np.sqrt(2 * step_sizes * noise)
+        return Plan(n, size, step_sizes, stds, stops, self.order == "poisson" and size < n)
 
     def _lr(self) -> Schedule:
         if self.lr is None:
@@ -211,12 +211,6 @@ class Descent(Batched):
 
     def _plain_steps(self) -> bool:
         return True
-
-    def _noise_stds(self, step_sizes: Floats) -> Floats:
-        """Each learner has a `step_noise`, or else a `temperature`, which gives the deviation √(2η·temperature)."""
-        if "step_noise" in vars(self):
-            return schedule_of("step_noise", vars(self)["step_noise"], len(step_sizes))
-        return np.sqrt(2 * step_sizes * schedule_of("temperature", vars(self)["temperature"], len(step_sizes)))
 
     @abstractmethod
     def _dimension(self) -> int: ...

@@ -68,7 +68,7 @@ class FiniteGibbs(Batched):
         scorer = Scorer(self.loss, Table(joined), whole_population=False)
         totals, firsts = np.empty((2, len(samples), len(self.hypotheses)))
         for index, hypothesis in enumerate(self.hypotheses):
-            losses = scorer(Output(Trained(hypothesis), None, None), joined).losses
+            losses = scorer(Output.bare(hypothesis), joined).losses
             totals[:, index], firsts[:, index] = np.add.reduceat(losses, starts), losses[starts]
         rates = self.gamma / sizes[:, None]
         log_posteriors = log_softmax(self._log_prior() - rates * totals, axis=1)

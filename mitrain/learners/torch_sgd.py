@@ -122,9 +122,6 @@ class TorchSGD(TorchDescent):
             )
         super().__post_init__()
 
-    def _optimizer(self) -> Callable[..., torch.optim.Optimizer] | None:
-        return self.optimizer
-
     def _lr(self) -> Schedule:
         if self.lr is None and self.optimizer is not None:
             # An optimizer with no `lr`, such as transformers' Adafactor, gets a placeholder that is never applied.

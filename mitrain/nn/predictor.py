@@ -128,7 +128,7 @@ class Predictor(FixedModule):
                 f"The rows of X have shape {tuple(table.shape[1:])}, but the model was trained on rows of shape "
                 f"{tuple(self.blank.shape[1:])}. Apply the same preprocessing."
             )
-        for rows in table.split(self._rows_at_once):
+        for rows in torch.split(table, self._rows_at_once):
             with torch.no_grad():
                 outputs = self.outputs(rows)
             yield outputs[:, None] if outputs.ndim == 1 else outputs

@@ -78,8 +78,7 @@ def sequence_losses(hypothesis: Any, sample: Any) -> Floats:
     """`per_sequence` for the network of a torch learner, or for the module that a user's own function returned."""
     if hasattr(hypothesis, "sequence_losses"):
         _refuse_shifted(hypothesis, sample)
-        losses: Floats = hypothesis.sequence_losses(sample)
-        return losses
+        return np.asarray(hypothesis.sequence_losses(sample))
     if not isinstance(hypothesis, nn.Module):
         raise InputError(
             f"'next_token' scores a language model, but the learner returned a {type(hypothesis).__name__}. Return "

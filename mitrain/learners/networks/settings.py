@@ -35,4 +35,4 @@ class Settings(Descent):
     eval_batch_size: int | None = None
 
     def _optimizer(self) -> Callable[..., torch.optim.Optimizer] | None:
-        return None
+        return vars(self).get("optimizer")
