@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mitrain.analysis.applying import ROUNDED, left_out
 from mitrain.designs.supersample import SupersampleRuns
@@ -89,7 +88,9 @@ def _rungs(
     if exact:
         whole = cmi.enumerated_cmi(design.keys, confidence=confidence)
     else:
-        deterministic = runs.deterministic is True and not _agree_by_chance(design.keys, confidence)
+        # Where outputs often repeat, two repeated runs could match although the seed alone decides them.
+        by_chance = float(np.mean(design.keys[:, 1:] == design.keys[:, :-1])) ** 2 > 1 - confidence
+        deterministic = runs.deterministic is True and not by_chance
         whole = cmi.sampled_cmi(design.keys, n=n, deterministic=deterministic, confidence=confidence)
         rungs = [findings.information[name] for name in _BELOW_CMI if name in findings.information]
         whole = _above_rungs(whole, rungs, n)
@@ -110,11 +111,6 @@ def _pooled(findings: Findings, bits: Bits, losses: Floats, limits: tuple[float,
     findings.provide("second_moment", moment, design="supersample")
     largest = float(train.max())
     findings.provide("interpolates", largest <= least or Notice("not_interpolating", least=least, largest=largest))
-
-
-def _agree_by_chance(keys: NDArray[np.int64], confidence: float) -> bool:
-    """Whether outputs repeat so often that two repeated runs could match although the seed alone decides them."""
-    return float(np.mean(keys[:, 1:] == keys[:, :-1])) ** 2 > 1 - confidence
 
 
 def _above_rungs(whole: Estimate, rungs: list[Estimate], n: int) -> Estimate:

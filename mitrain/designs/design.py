@@ -65,7 +65,6 @@ class Memberships:
 
     Attributes:
         member, losses: (K, M, P): whether the run trained on the example, and its loss there.
-        records: The record's `records` that have a value for each example, as (K, M, P, ...).
         rows: (K, P) positions in the table, or in the list of groups.
         share: The chance that a run trains on a given example.
         paired: Whether examples 2i and 2i + 1 are a pair, of which every run trains on exactly one.
@@ -77,7 +76,6 @@ class Memberships:
 
     member: NDArray[np.bool_]
     losses: Floats
-    records: dict[str, NDArray[Any]]
     rows: NDArray[np.int64] | None
     share: float
     paired: bool

@@ -1,12 +1,10 @@
 """The designs of one audit, built from its keywords and its budget."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 from mitrain.arguments import check_counts, whole
 from mitrain.designs.design import Design, Outcome, Run
@@ -55,7 +53,7 @@ class Layout:
     n_repeats: int = REPEATS
 
     @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> Layout:
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         return cls(tuple(DESIGNS[kind](seed=stored["seed"], **sizes) for kind, sizes in stored["designs"].items()))
 
     def to_dict(self) -> dict[str, Any]:
@@ -97,17 +95,17 @@ class Layout:
         originals = [run._replace(repeat=False) for run in repeats]
         return list(dict.fromkeys([*firsts, *twins, *originals, *repeats, *self.runs(), *self.probes()]))
 
-    def prefix(self, done: Container[Run]) -> Layout:
+    def prefix(self, done: Container[Run]) -> Self:
         return replace(self, designs=tuple(part for design in self if (part := design.prefix(done)).count))
 
-    def settled(self, outcomes: Mapping[Run, Outcome]) -> Layout:
+    def settled(self, outcomes: Mapping[Run, Outcome]) -> Self:
         firsts = {design.name: outcomes.get(run) for design in self for run in design.first_runs(1)}
         return replace(self, designs=tuple(d.settled(first) if (first := firsts.get(d.name)) else d for d in self))
 
-    def extended(self, outcomes: Mapping[Run, Outcome]) -> Layout:
+    def extended(self, outcomes: Mapping[Run, Outcome]) -> Self:
         return replace(self, designs=tuple(design.extended(outcomes) for design in self))
 
-    def continuing(self, stored: Layout) -> Layout:
+    def continuing(self, stored: Self) -> Self:
         """Return the layout with its supersamples drawn in the way that a store's earlier ones were."""
         earlier: dict[type, Any] = {type(d): {"covering": d.covering} for d in stored if isinstance(d, Supersample)}
         return replace(self, designs=tuple(replace(d, **earlier.get(type(d), {})) for d in self))

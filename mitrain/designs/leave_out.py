@@ -124,7 +124,6 @@ class LeaveOutRuns(Record):
         return Memberships(
             member=self.masks.view(bool)[None],
             losses=self.losses[None],
-            records={name: values[None] for name, values in self.records.items() if values.shape[:2] == shape},
             rows=np.arange(shape[1])[None],
             share=self.n / shape[1],
             paired=False,

@@ -72,7 +72,6 @@ class SupersampleRuns(Record):
         return Memberships(
             member=np.stack([self.masks == 0, self.masks == 1], axis=-1).reshape(flat),
             losses=self.losses.reshape(flat),
-            records={name: x.reshape(*flat, *x.shape[4:]) for name, x in self.records.items() if x.shape[:4] == shape},
             rows=None if self.rows is None else self.rows.reshape(len(self.rows), -1),
             share=0.5,
             paired=True,

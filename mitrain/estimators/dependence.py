@@ -4,13 +4,12 @@ Two variables are independent exactly when no function of one is correlated with
 stands in for all functions: waves in each column, the vector's length, and products of columns.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,9 +50,9 @@ class Features:
     plain: Rows
     width: int
 
-    def on(self, draws: Labels) -> Features:
+    def on(self, draws: Labels) -> Self:
         rich = self.rich.take(draws, axis=1)
-        return Features(rich, rich[: len(self.plain)], self.width)
+        return replace(self, rich=rich, plain=rich[: len(self.plain)])
 
 
 def features(matrix: Floats) -> Features:

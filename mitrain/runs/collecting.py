@@ -52,11 +52,10 @@ def collect(header: Header, layout: Layout, outcomes: Mapping[Run, Outcome]) -> 
     # A run that stopped early keeps its last hypothesis, which is what stopping there means.
     start, end = (max(float(outcomes[run][side]["step"]) for run in runs) for side in (0, -1))
     steps = [float(arrays["step"]) for arrays in max((outcomes[run] for run in runs), key=len)]
-    earlier = [
-        replace(_runs(header, layout, {run: _at(outcomes[run], step) for run in runs}, last), step=step)
-        for step in steps
-        if start <= step < end
-    ]
+    earlier = []
+    for step in (step for step in steps if start <= step < end):
+        found = {run: next(arrays for arrays in reversed(outcomes[run]) if arrays["step"] <= step) for run in runs}
+        earlier.append(replace(_runs(header, layout, found, last), step=step))
     final = replace(final, step=end)
     return replace(final, checkpoints=(*earlier, final))
 
@@ -71,10 +70,6 @@ def collect_finished(header: Header, layout: Layout, outcomes: Mapping[Run, Outc
         counts = {"finished": layout.count - len(missing), "count": layout.count, "used": part.count}
         header = header.warning(Notice("unfinished", **counts, missing=listed(missing)))
     return collect(header, part, outcomes)
-
-
-def _at(outcome: Outcome, step: float) -> Arrays:
-    return next(arrays for arrays in reversed(outcome) if arrays["step"] <= step)
 
 
 def _runs(header: Header, layout: Layout, found: Mapping[Run, Arrays], last: Mapping[Run, Arrays]) -> Runs:

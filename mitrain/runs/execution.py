@@ -115,6 +115,7 @@ class Executor:
         self.job, self.outcomes = job, dict[Run, Outcome]()
         backend, configured = get_active_backend()
         self.cluster = backend if type(backend).__name__ == "DaskDistributedBackend" and n_jobs != 1 else None
+        self._local = type(backend).__name__ in ("LokyBackend", "MultiprocessingBackend")
         self.n_jobs = n_jobs or configured or (-1 if self.cluster else None)
         self._token = uuid.uuid4().hex
         self._on_cluster: Any = None
@@ -127,9 +128,8 @@ class Executor:
 
     def time_first(self, runs: Sequence[Run]) -> None:
         """Do the first few runs alone. They show errors early, and how long a run takes."""
-        if not runs:
-            return
-        self.runs_per_batch, self.one_process = self.job.batch(runs[0])
+        if runs:
+            self.runs_per_batch, self.one_process = self.job.batch(runs[0])
         size, began = self.runs_per_batch or 1, time.perf_counter()
         for start in range(0, min(len(runs), 3 if size == 1 else size), size):
             before = time.perf_counter()
@@ -214,14 +214,14 @@ class Executor:
         wanted: int = effective_n_jobs(self.n_jobs or -1)
         # Each worker unpacks the job, which is also held once for sending and once in shared memory.
         room = (free() if spare is None else spare) - 2 * job_bytes
-        most = max(1, room // (_BYTES_PER_WORKER + job_bytes)) if _is_local() else wanted
+        most = max(1, room // (_BYTES_PER_WORKER + job_bytes)) if self._local else wanted
         if most < wanted and self.n_jobs is not None:
             warnings.warn(Notice("fewer_workers", most=most, wanted=wanted), stacklevel=1)
         return min(most, wanted)
 
     def _from_workers(self, packed: Packed, tasks: Iterator[Sequence[Run]], count: int) -> Generator[_Result]:
         # joblib's multiprocessing backend cannot hand results over as they come, so loky stands in for it.
-        options = {"backend": "loky", "initializer": end_with, "initargs": (os.getpid(),)} if _is_local() else {}
+        options = {"backend": "loky", "initializer": end_with, "initargs": (os.getpid(),)} if self._local else {}
         parallel = Parallel(n_jobs=count, batch_size=1, return_as="generator_unordered", **options)
         try:
             with warnings.catch_warnings():
@@ -258,10 +258,6 @@ class Executor:
             raise RunError(Notice("worker_died")) from error
         finally:
             client.cancel(list(places))
-
-
-def _is_local() -> bool:
-    return type(get_active_backend()[0]).__name__ in ("LokyBackend", "MultiprocessingBackend")
 
 
 def check_n_jobs(n_jobs: Any) -> None:

@@ -27,7 +27,8 @@ from mitrain.runs.store import read_arrays, read_header, read_manifest, writable
 
 MANIFEST = "plan.json"
 _JOBS, _RESULTS = "jobs", "results"
-_FIELDS = ("losses", "predictions", "scores", "weights", "before_noise", "noise_std")
+_OF_ROWS = ("losses", "predictions", "scores")
+_FIELDS = (*_OF_ROWS, "weights", "before_noise", "noise_std")
 # A plan lists every row's name, writes a file for each job, and puts some 20 bytes in it for each example.
 MOST_ROWS, MOST_JOBS, MOST_EXAMPLES = 10**8, 10**6, 10**9
 
@@ -151,25 +152,20 @@ def _result(present: list[Path]) -> Arrays:
         warnings.warn(Notice("unknown_result_fields", unknown=listed(unknown), known=listed(_FIELDS)), stacklevel=1)
     if np.size(fields.get("noise_std", ())) == 1:
         fields["noise_std"] = np.reshape(fields["noise_std"], ())
-    return {
-        name: np.asarray(fields[name]) if name == "predictions" else numbers(fields[name], name)
-        for name in _FIELDS
-        if name in fields
-    }
+    known = ((name, fields[name]) for name in _FIELDS if name in fields)
+    return {name: np.asarray(values) if name == "predictions" else numbers(values, name) for name, values in known}
 
 
 def _outcome(design: Design, run: Run, job: dict[str, Any], result: Arrays, setup: Setup) -> Arrays:
     rows = len(job["evaluate"])
-    for name in ("losses", "predictions", "scores"):
+    for name in _OF_ROWS:
         if name in result and result[name].shape not in ((rows,), (rows, 1)):
             raise InputError(f"{name} has shape {result[name].shape}, but the job lists {rows} rows to evaluate.")
     raw = result["losses"].reshape(-1)
     losses = limited(raw, setup.loss)
     arrays: Arrays = {"clipped": np.array([np.count_nonzero(losses != raw), rows])} if setup.loss.clipped else {}
     examples, sizes = map(np.array, (job["groups"], job["group_sizes"]) if setup.grouped else (job["evaluate"], ()))
-    parameters = {
-        name: finite(result[name], name) for name in ("weights", "before_noise", "noise_std") if name in result
-    }
+    parameters = {name: finite(values, name) for name, values in result.items() if name not in _OF_ROWS}
     output = Output.of(Trained(object(), **parameters))  # type: ignore[arg-type]
     if output.key is not None:
         arrays["key"] = np.array(output.key, dtype=np.int64)

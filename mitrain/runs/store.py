@@ -235,10 +235,8 @@ def _locked(directory: Path) -> BaseFileLock:
 def read_store(directory: Path) -> Runs:
     store = Store(directory)
     outcomes = store.read(store.layout.in_training_order(), to_redo=False)
-    header = read_header(directory, store.setup)
-    if store.damaged:
-        header = header.warning(Notice("damaged_runs", names=listed(store.damaged)))
-    return collect_finished(header, store.layout, outcomes)
+    damage = [Notice("damaged_runs", names=listed(store.damaged))] if store.damaged else []
+    return collect_finished(read_header(directory, store.setup).warning(*damage), store.layout, outcomes)
 
 
 def _prepared(directory: Path, header: Header, layout: Layout, identity: Identity, function: str) -> Store:

@@ -136,10 +136,7 @@ class OwnGenerators:
     def __init__(self, code: Mapping[str, Any], sent: list[Any]) -> None:
         self._code, self._searches = code, 0
         self._first_states: dict[int, tuple[str, Any, bytes]] = {}
-        self._search()
-        self._watch(
-            {f"a generator that the learner or the data holds ({place + 1})": own for place, own in enumerate(sent)}
-        )
+        self._search(sent)
 
     def used(self) -> str | None:
         """The path of one that has been drawn from."""
@@ -148,15 +145,12 @@ class OwnGenerators:
             self._search()
         return next((path for path, own, first in self._first_states.values() if _state(own) != first), None)
 
-    def _search(self) -> None:
+    def _search(self, sent: Iterable[Any] = ()) -> None:
         self._searches += 1
-        for name, value in self._code.items():
-            self._watch(reachable(value, name))
-        for module in _own_modules():
-            self._watch({f"{module.__name__}.{name}": value for name, value in vars(module).items()})
-
-    def _watch(self, found: Mapping[str, Any]) -> None:
-        for path, value in found.items():
+        found = [item for name, value in self._code.items() for item in reachable(value, name).items()]
+        found += [(f"{own.__name__}.{name}", value) for own in _own_modules() for name, value in vars(own).items()]
+        found += [(f"a generator that the learner or the data holds ({at + 1})", own) for at, own in enumerate(sent)]
+        for path, value in found:
             if _is_own_generator(value):
                 self._first_states.setdefault(id(value), (path, value, _state(value)))
 

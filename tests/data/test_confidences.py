@@ -66,7 +66,8 @@ def test_a_subclass_keeps_its_own_rule():
 @pytest.mark.parametrize("loss", ["zero_one", "log", lambda model, sample: model.predict(sample[0]) != sample[1]])
 def test_a_score_is_the_logit_of_the_labels_probability(loss, n):
     record = {"p": lambda model, sample: model.predict_proba(sample[0])[np.arange(60), sample[1]]}
-    seen = mitrain.rerun(LOGISTIC, (X, CODES % 3), loss=loss, record=record, n=n, **FEW).memberships()
+    runs = mitrain.rerun(LOGISTIC, (X, CODES % 3), loss=loss, record=record, n=n, **FEW)
+    seen = runs.designs[runs.lead]
     assert seen.scores.dtype == np.float32
     assert np.allclose(expit(seen.scores), seen.records["p"], atol=1e-6)
 
