@@ -29,7 +29,8 @@ from mitrain.runs.runs import Runs
 # An output that repeats in more of the runs than this has no density.
 _MOST_REPEATS = 0.1
 # Where the noise outweighs the output in the directions that count, W is nearly Gaussian whatever the learner.
-_DROWNED = 0.5
+# At the strength ½, I(W;S)/n is 2 ln 2 times the form. More shows strong directions that many weak ones outnumber.
+_DROWNED, _DROWNED_RATIO = 0.5, 2 * math.log(2)
 GIVEN_SEED = ", given the learner's seed"
 
 
@@ -116,8 +117,8 @@ class GaussianModel:
         self, moves: DegreesOfFreedom, noise_std: float, *, least: float, gap: Estimate, whole: Estimate | None
     ) -> Estimate | Notice:
         """The form, or why it is withdrawn. `least` is a lower limit on I(W;Zi), and `whole` is I(W;S)."""
-        found = moves.gaussian_form(self._n)
-        if self.leans and moves.strength > _DROWNED:
+        found, share = moves.gaussian_form(self._n), whole.value / self._n if whole and whole.feeds_bounds else 0
+        if self.leans and (moves.strength > _DROWNED or share > _DROWNED_RATIO * found.value):
             return Notice("gaussian_form_exemplars")
         if self._ordered:
             return Notice("gaussian_form_order")

@@ -20,7 +20,8 @@ from mitrain.notices import Notice
 FEWEST_RUNS = 20
 # Fewer coincidences than this may be chance.
 _FEWEST_MATCHES = 3
-# A column counts as continuous if this share of its values differ, and leaning must show in this share of such columns.
+# A column counts as continuous if this share of its values differ. Leaning must show in this share of such columns,
+# or of their variance.
 _DISTINCT, _LEANING_COLUMNS = 0.95, 0.1
 _MOST_COLUMNS, _TESTED_AXES = 1000, 3
 # Jarque and Bera's statistic passes 30 by chance about once in a thousand. Many runs would reject any real learner, so
@@ -64,7 +65,8 @@ def unchanged_by_half_resample(record: ResampleRuns) -> bool:
     repeats = np.mean(ordered[1:] == ordered[:-1], axis=0)
     continuous = repeats <= 1 - _DISTINCT
     leaning = (ties[1] >= _FEWEST_MATCHES) & (ties[0] <= ties[1] / 10) & continuous
-    return bool(leaning.any() and leaning.sum() >= _LEANING_COLUMNS * continuous.sum())
+    weights = np.ones(len(leaning)), crossed.var(axis=(0, 1))
+    return bool(leaning.any() and any(each @ leaning >= _LEANING_COLUMNS * (each @ continuous) for each in weights))
 
 
 def depends_on_order(record: ResampleRuns, terms: Floats | None) -> bool:

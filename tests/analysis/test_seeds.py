@@ -71,6 +71,19 @@ def test_a_kind_of_seed_that_moves_as_far_in_more_directions_still_counts(every)
     assert found.high >= np.mean(np.log1p(stds**2).sum(axis=1) / 2)
 
 
+@pytest.mark.parametrize(("strong", "weak"), [(1, 11), (12, 200)])
+def test_many_weak_columns_do_not_hide_a_few_maxima(strong, weak):
+    """By quadrature I(W;Zi) is 0.23 and 3.1 nats, where the Gaussian form would be 0.07 and 1.2."""
+
+    def fit(sample, rng):
+        maxima, means = scipy.special.ndtr(sample[:, :strong].max(axis=0)), sample[:, strong:].mean(axis=0)
+        return np.r_[1e4 * maxima, 2.7 * means, 1e6 * rng.normal(size=2)]
+
+    loss = Loss(lambda w, sample: np.minimum(sample[:, -1] ** 2, 1), range=(0, 1))
+    report = mitrain.audit(OutputNoise(fit, 1), normal(strong + weak), n_resamples=200, **PLAIN | {"loss": loss})
+    assert report.unmeasured["individual_gaussian"].code == "gaussian_form_exemplars"
+
+
 def test_many_weak_directions_do_not_excuse_a_heavy_tailed_one():
     """The maximum alone reveals over ln(1000)/n nats of an example, several times the Gaussian form."""
 
@@ -78,7 +91,7 @@ def test_many_weak_directions_do_not_excuse_a_heavy_tailed_one():
         return np.r_[1e3 * np.exp(2 * sample[:, 0].max()), 2.7 * sample[:, 1:].mean(axis=0), 1e8 * rng.normal(size=2)]
 
     loss = Loss(lambda w, sample: np.minimum(sample[:, -1] ** 2, 1), range=(0, 1))
-    report = mitrain.audit(OutputNoise(fit, 1), normal(12), n_resamples=200, **PLAIN | {"loss": loss})
+    report = mitrain.audit(OutputNoise(fit, 1), normal(12), budget=402, **PLAIN | {"loss": loss})
     assert report.runs.resample.same_seed
     assert report.unmeasured["individual_gaussian"].code == "gaussian_form_not_normal"
 
