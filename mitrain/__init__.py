@@ -23,18 +23,18 @@ if TYPE_CHECKING:
     from mitrain.analysis.model_auditing import audit_model as audit_model
     from mitrain.analysis.quantity import Quantity as Quantity
     from mitrain.catalog.theorem import Theorem as Theorem
+    from mitrain.comparison import Sweep as Sweep
     from mitrain.learners.loop import NoisyGradient as NoisyGradient
     from mitrain.report import Report as Report
     from mitrain.rerunning import rerun as rerun
     from mitrain.runs.plans import plan as plan
-    from mitrain.sweep_result import Sweep as Sweep
 
 # Every worker process imports this package and needs none of these, so they load on first use.
 _ON_FIRST_USE = {
     "NoisyGradient": "mitrain.learners.loop",
     "Quantity": "mitrain.analysis.quantity",
     "Report": "mitrain.report",
-    "Sweep": "mitrain.sweep_result",
+    "Sweep": "mitrain.comparison",
     "Theorem": "mitrain.catalog.theorem",
     "analyze": "mitrain.analysis.auditing",
     "audit": "mitrain.analysis.auditing",

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from mitrain.comparison import Sweep
 from mitrain.document import Chart, Curves, Marks, as_interval
 from mitrain.errors import InputError
 from mitrain.estimate import Bound
@@ -18,7 +19,6 @@ from mitrain.notices import Notice
 from mitrain.render import audit_charts
 from mitrain.render.result import Result
 from mitrain.report import Detailed, Report
-from mitrain.sweep_result import Sweep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -32,7 +32,7 @@ from mitrain.runs.outputs import OutputRecorder
 from mitrain.runs.recording import Recorder, Smoother
 from mitrain.runs.runs import AT_OTHER_N, Runs, Setup, as_written
 from mitrain.runs.session import Session, progress
-from mitrain.runs.store import MANIFEST, Store, writing
+from mitrain.runs.store import Store, writing
 
 _PREVIEW_ROWS = 2000
 
@@ -61,7 +61,8 @@ def rerun(
     """Train a learner on many datasets and record what each run showed. The arguments are those of `audit`."""
     arguments = as_written(locals())
     check_n_jobs(n_jobs)
-    fit, begun = as_fit(learner, keywords(fit_params)), _begun(store)
+    fit = as_fit(learner, keywords(fit_params))
+    begun = None if store is None else Store.opened(Path(store).expanduser())
     # Designs of the caller's own are sized for the table as it was given.
     groups = False if groups is None and designs is not None else groups
     source, groups, n, related = with_groups(data, groups, n, begun_apart=bool(begun and not begun.setup.grouped))
@@ -112,11 +113,6 @@ def rerun(
         return _complete(job, header, opened, n_jobs, budget, laid_out)
 
 
-def _begun(store: str | os.PathLike[str] | None) -> Store | None:
-    directory = None if store is None else Path(store).expanduser()
-    return Store.opened(directory) if directory and (directory / MANIFEST).exists() else None
-
-
 def _complete(
     job: TrainingJob,
     header: Header,
@@ -152,10 +148,7 @@ def _complete(
                 store.expect(layout)
             session.finish(order, check_memory(layout, outcomes))
     stages.after_training(layout, session)
-    runs = collect(header.warning(*found), layout, outcomes)
-    # The session is in a cycle with its executor, so the loose arrays would otherwise last through the analysis.
-    outcomes.clear()
-    return runs
+    return collect(header.warning(*found), layout, outcomes)
 
 
 def _share_done(layout: Layout, done: int) -> float:

@@ -21,7 +21,7 @@ from mitrain.analysis.auditing import analysis_options, analyze, audit
 from mitrain.analysis.population import choice_margins, entries_of, population_risks, with_table_error
 from mitrain.analysis.scoring import jackknife
 from mitrain.arguments import whole
-from mitrain.comparison import Comparison, Difference
+from mitrain.comparison import Comparison, Difference, Sweep
 from mitrain.data.adapters import Estimator, as_fit, keywords
 from mitrain.data.learner import Trained, checkpoints
 from mitrain.designs.design import Record
@@ -38,7 +38,6 @@ from mitrain.render.summary import PLAIN, notations, short_names
 from mitrain.report import TEST_LOSS, Report, criterion, ranked
 from mitrain.rerunning import default_loss, rerun, stated_by
 from mitrain.runs.identity import learner_name
-from mitrain.sweep_result import Sweep
 
 MOST_LEARNERS, MOST_VALUES, _MOST_NAMED = 50, 1000, 2
 _LOSSES = ("losses", "train", "test", "test_losses")

@@ -9,12 +9,12 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 from mitrain import figures
+from mitrain.comparison import Sweep
 from mitrain.document import Curve, Curves, Histogram, Mark, Marks, rounded_up
 from mitrain.errors import InputError
 from mitrain.estimate import Interval
 from mitrain.render import drawing
 from mitrain.render.audit_charts import ladder_chart
-from mitrain.sweep_result import Sweep
 
 
 @pytest.fixture

@@ -11,10 +11,9 @@ from typer.testing import CliRunner
 
 from mitrain.catalog.bibliography import SOURCES
 from mitrain.cli.app import app
-from mitrain.comparison import Comparison
+from mitrain.comparison import Comparison, Sweep
 from mitrain.estimate import Interval
 from mitrain.render import paper as typesetting
-from mitrain.sweep_result import Sweep
 
 PAPER = r"""\documentclass[11pt,twocolumn]{article}\usepackage{booktabs,natbib}
 \setlength{\textwidth}{16cm}\setlength{\columnsep}{0.6cm}
