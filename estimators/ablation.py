@@ -1,4 +1,4 @@
-"""Switch off each diagnostic of `ksg` in turn, and count what that changes in `ksg_shapes` and `ksg_held_out`.
+"""Switch off three diagnostics of `ksg` in turn, and count what that changes in `ksg_shapes` and `ksg_held_out`.
 
     python estimators/ablation.py [REPEATS]
 
@@ -24,16 +24,12 @@ from mitrain.estimate import Estimate
 DIAGNOSTICS = {
     f"mitrain.estimators.{name}": blind
     for name, blind in {
-        "knn.search._smooth_loss": 0.0,
-        "knn.search._sharp_loss": 0.0,
-        "knn.search._steep": False,
-        "knn.search._drifts": False,
-        "knn.search.sides_with_detail": 0,
+        "knn.wide.sides_with_detail": 0,
         "knn.wide.sufficient": True,
         "normal._curved": False,
     }.items()
 }
-TITLES = ("smooth loss", "sharp loss", "steep", "drift", "detail", "leftover", "the Gaussian form's test of curvature")
+TITLES = ("detail", "leftover", "the Gaussian form's test of curvature")
 
 
 def watched(arguments: tuple[Any, ...]) -> tuple[Estimate, set[str]]:
