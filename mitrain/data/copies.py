@@ -17,7 +17,7 @@ from mitrain.data.sources import Source, Table, as_source
 from mitrain.errors import listed
 from mitrain.estimate import Floats
 from mitrain.notices import Notice
-from mitrain.rows import Positions, as_array
+from mitrain.rows import Positions, as_array, fields_of
 
 # Below this share of duplicate rows, the bias in the gap is smaller than the gap's confidence interval.
 _COPIED_SHARE = 0.01
@@ -183,8 +183,7 @@ def parts_of(data: Any) -> list[Any]:
         rows = [tuple(row.items()) if isinstance(row, Mapping) else row for row in data]
         if all(isinstance(row, tuple | list) and len(row) == len(rows[0]) for row in rows):
             data = tuple(map(list, zip(*rows, strict=True)))
-    data = tuple(data.values()) if isinstance(data, Mapping) else data
-    return [part for each in data for part in parts_of(each)] if isinstance(data, tuple) else [data]
+    return [x for field in fields_of(data) for x in parts_of(field)] if isinstance(data, tuple | Mapping) else [data]
 
 
 def row_bytes(part: Any) -> Iterator[Any]:

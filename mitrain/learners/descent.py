@@ -42,6 +42,7 @@ def path_records(summary: PathSummary, obstacle: Notice | None = None) -> dict[s
     return {"path": np.array(summary), "path_obstacle": obstacle.stored() if obstacle else ""}
 
 
+# A number, one number per step, or a function of the step from 0.
 Schedule = float | ArrayLike | Callable[[int], float]
 
 # Each noisy run keeps this many gradient entries, and the squared norm of the others.
@@ -97,22 +98,7 @@ class Snapshot(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Descent(Batched):
-    """The settings of every gradient learner.
-
-    Attributes:
-        steps, epochs: How long to train; give one of them.
-        batch_size: Rows in a step; None for all.
-        order: `shuffle` reshuffles in every epoch, `fixed` cycles through consecutive rows, `replacement` draws each
-            batch afresh, and `poisson` takes each row with the chance batch_size/n and divides their sum by batch_size.
-        lr: The step size. Like every schedule: a number, one number per step, or a function of the step from 0.
-        weight_decay: Adds this multiple of the weights to the gradient, after clipping.
-        clip: The largest norm of one example's gradient.
-        radius: The weights are projected onto the ball of this radius after every step.
-        output_noise: The deviation of Gaussian noise added to the trained weights.
-        checkpoints: The steps, or with `epochs` the epochs, after which the model is scored, besides the last.
-        followed_pairs: For the bounds from the path, about how many examples, each with a held-out partner, have their
-            own gradients taken in each step of a few noisy runs.
-    """
+    """The settings of every gradient learner. docs/learners.md and docs/path-bounds.md explain them."""
 
     steps: int | None = None
     epochs: int | None = None
@@ -168,7 +154,13 @@ class Descent(Batched):
     ) -> Iterator[tuple[int, int | None, int, Trained]]:
         """Yield `(position, checkpoint, level index, model)` for every run, checkpoint and output noise level."""
         seeds = [Seeds(*rng.integers(2**63, size=len(Seeds._fields)).tolist()) for rng in rngs]
-        for chunk, plan in self._chunks(samples):
+        ghosts = dict(samples.ghosts) if isinstance(samples, Paired) else {}
+        if ghosts and not (self._plan(row_count(samples[0])).noise_stds.any() and self._plain_steps()):
+            ghosts = {}
+        # Runs with ghosts are slower, so are chunked apart.
+        kinds = [(position not in ghosts, row_count(sample)) for position, sample in enumerate(samples)]
+        for chunk in chunks_of(kinds, self.runs_per_batch(samples[0])):
+            plan = replace(self._plan(row_count(samples[chunk[0]])), ghosts=[ghosts[i]() for i in chunk if i in ghosts])
             # Every run of a design needs the same records.
             unfollowed = path_records(PathSummary()) if isinstance(samples, Paired) and plan.noise_stds.any() else {}
             snapshots = self._train([samples[i] for i in chunk], [seeds[i] for i in chunk], plan)
@@ -179,16 +171,6 @@ class Descent(Batched):
                     trained = build((weights + level * noise).astype(weights.dtype) if level else weights)
                     stated: dict[str, Any] = {"before_noise": weights, "noise_std": level} if level else {}
                     yield chunk[run], plan.stops[step], index, replace(trained, records=unfollowed | records, **stated)
-
-    def _chunks(self, samples: Sequence[Any]) -> Iterator[tuple[list[int], Plan]]:
-        """Yield (positions, plan) for each chunk of runs. Runs with ghosts are slower, so are chunked apart."""
-        ghosts = dict(samples.ghosts) if isinstance(samples, Paired) else {}
-        if ghosts and not (self._plan(row_count(samples[0])).noise_stds.any() and self._plain_steps()):
-            ghosts = {}
-        kinds = [(position not in ghosts, row_count(sample)) for position, sample in enumerate(samples)]
-        for chunk in chunks_of(kinds, self.runs_per_batch(samples[0])):
-            plan = self._plan(row_count(samples[chunk[0]]))
-            yield chunk, replace(plan, ghosts=[ghosts[i]() for i in chunk if i in ghosts])
 
     def _plan(self, n: int) -> Plan:
         size = int(self.batch_size or n)

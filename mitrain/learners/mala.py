@@ -220,8 +220,7 @@ class _Walk:
         self.position = np.where(accepted[:, None], proposal, self.position)
         self.force = np.where(accepted[:, None], force, self.force)
         self.potential = np.where(accepted, potential, self.potential)
-        probabilities: Floats = np.exp(np.minimum(log_ratio, 0))
-        return probabilities
+        return np.asarray(np.exp(np.minimum(log_ratio, 0)))
 
     def adapt(self, noise: Iterator[Floats], steps: int) -> None:
         ends = [round(fraction * steps) for fraction in WINDOW_ENDS]

@@ -92,8 +92,18 @@ class Reader:
         if self.criterion == "next_token" and not isinstance(pair, tuple):
             inputs = self._inputs(pair)
             return inputs, own_labels(inputs)
+        name = "The data" if self.collate is None else "A collated batch"
+        if isinstance(pair, Mapping):
+            raise InputError(
+                f"{name} has the fields {', '.join(map(str, pair))}, but a torch learner needs inputs and a field "
+                "named 'labels'. For a language model, pass criterion='next_token'."
+            )
         if not isinstance(pair, tuple) or len(pair) != 2:
-            raise InputError(_no_pair(pair, "The data" if self.collate is None else "A collated batch"))
+            what = f"has {len(pair)} parts" if isinstance(pair, tuple) else f"is one {type(pair).__name__}"
+            raise InputError(
+                f"{name} {what}, but a torch learner takes (inputs, targets). Several inputs go in one dict. For an "
+                "autoencoder: (X, X)."
+            )
         targets = _numbers(pair[1], "The block of targets")
         if self.criterion in ("cross_entropy", "next_token"):
             if targets.is_floating_point() and not torch.equal(targets, targets.round()):
@@ -133,19 +143,6 @@ def _numbers(part: Any, name: str) -> Tensor:
             "collate=, a function that makes a batch from a list of rows as for a DataLoader."
         )
     return (torch.stack(part) if sequences and part and isinstance(part[0], Tensor) else as_tensor(part, name)).detach()
-
-
-def _no_pair(found: Any, name: str) -> str:
-    if isinstance(found, Mapping):
-        return (
-            f"{name} has the fields {', '.join(map(str, found))}, but a torch learner needs inputs and a field named "
-            "'labels'. For a language model, pass criterion='next_token'."
-        )
-    what = f"has {len(found)} parts" if isinstance(found, tuple) else f"is one {type(found).__name__}"
-    return (
-        f"{name} {what}, but a torch learner takes (inputs, targets). Several inputs go in one dict. For an "
-        "autoencoder: (X, X)."
-    )
 
 
 def item_of(sample: Any, row: int) -> Any:

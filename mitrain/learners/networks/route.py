@@ -62,6 +62,19 @@ class Route:
     def features(self, inputs: Any) -> Any:
         return inputs if self.split is None else self.split.features(inputs)
 
+    def augmented(self, inputs: Any, rows: int, generator: torch.Generator) -> Any:
+        if self.transform is None:
+            return inputs
+        made = self.transform(inputs, generator)
+        alike = has_rows_first(made, rows) and isinstance(made, Tensor) == isinstance(inputs, Tensor)
+        if has_rows_first(inputs, rows) and not alike:
+            shapes = ", ".join(str(tuple(getattr(leaf, "shape", ()))) for leaf in leaves(made))
+            raise InputError(
+                f"transform returned a {type(made).__name__} of shape {shapes} for {rows} rows. It must return the "
+                "batch's inputs, in their own form and with a row for each row."
+            )
+        return mapped(lambda leaf: leaf, made)  # Lists and other mappings become tuples and dicts.
+
     def check(self, targets: Tensor) -> None:
         if self.reader.criterion is not None and self.output_shape is not None:
             check_targets(self.reader.criterion, self.output_shape, targets)
@@ -109,20 +122,5 @@ class BatchLoader:
                     items = [self.items[run][row] for row in rows[run].tolist()]
                     inputs, targets = moved(route.reader.of_items(items), device)
                     route.check(targets)
-                if route.transform is not None:
-                    inputs = _checked(route.transform(inputs, self.generators[run]), inputs, len(targets))
-                batches.append((route.features(inputs), targets))
+                batches.append((route.features(route.augmented(inputs, len(targets), self.generators[run])), targets))
         return batches[0] if route.engine == "separate" else joined(torch.stack, batches)
-
-
-def _checked(made: Any, inputs: Any, rows: int) -> Any:
-    """Return what a transform made of some inputs."""
-    if has_rows_first(inputs, rows) and not (
-        has_rows_first(made, rows) and isinstance(made, Tensor) == isinstance(inputs, Tensor)
-    ):
-        shapes = ", ".join(str(tuple(getattr(leaf, "shape", ()))) for leaf in leaves(made))
-        raise InputError(
-            f"transform returned a {type(made).__name__} of shape {shapes} for {rows} rows. It must return the batch's "
-            "inputs, in their own form and with a row for each row."
-        )
-    return made if isinstance(made, Tensor) else mapped(lambda leaf: leaf, made)

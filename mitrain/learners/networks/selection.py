@@ -40,7 +40,6 @@ _NEEDS = {
     "dense": "linear layers with elementwise activations between them, a named criterion and a stock optimizer",
     "vmap": "a stock optimizer, and a module without state of its own that gives the same gradients under vmap",
 }
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # Vmap turns convolutions into grouped ones, which a CPU runs more slowly for all but the smallest.
 CONVOLUTION_PENALTY = 8
 # How many rows to scan, in what blocks, for a rare class or for rows that a collate function reorders.
@@ -70,7 +69,7 @@ def runs_at_once(learner: Settings, plan: Plan, module: nn.Module, engine: str, 
     runs = int(min(budget_of(learner) // (2 * step + held), MOST_RUNS))
     if learner.one_process:
         return runs
-    convolves = any(isinstance(layer, CONVOLUTIONS) for layer in module.modules())
+    convolves = any(isinstance(layer, nn.modules.conv._ConvNd) for layer in module.modules())
     cached = CACHE_BYTES[engine] // (step * (CONVOLUTION_PENALTY if convolves else 1))
     return min(runs, cached if cached >= FEWEST_WORTH_BATCHING else 1)
 
