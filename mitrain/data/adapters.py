@@ -38,8 +38,7 @@ class Estimator:
     """A scikit-learn estimator, cloned and reseeded for each run."""
 
     def __init__(self, estimator: Any) -> None:
-        from sklearn import get_config
-        from sklearn.base import clone
+        from sklearn import clone, get_config
 
         try:
             self.estimator = clone(estimator)
@@ -128,9 +127,7 @@ class Estimator:
         return {"groups": storable(groups), **params} if self._asks_for("groups") else params
 
     def __call__(self, sample: Any, rng: np.random.Generator, /, **params: Any) -> Trained:
-        from sklearn import config_context
-        from sklearn.base import clone
-        from sklearn.dummy import DummyClassifier
+        from sklearn import clone, config_context, dummy
 
         inputs, *labels = sample if isinstance(sample, tuple) else (sample,)
         if len(labels) > 1 or isinstance(sample, dict):
@@ -161,7 +158,7 @@ class Estimator:
                 # Many classifiers refuse a sample that happens to hold one class, which has one sensible prediction.
                 if ((targets := storable(labels[0])) == targets[0]).all():
                     leak = "the class of a sample that held only one"
-                    return Trained(DummyClassifier().fit(inputs, *labels), leak=leak)
+                    return Trained(dummy.DummyClassifier().fit(inputs, *labels), leak=leak)
                 if (targets == targets[0]).all(axis=0).any():
                     model = _SomeConstant(model, inputs, targets, params)
                 elif "Invalid classes" in str(error):
@@ -169,10 +166,10 @@ class Estimator:
                 else:
                     raise
         if positions is not None:
-            from sklearn.pipeline import make_pipeline
-            from sklearn.preprocessing import FunctionTransformer
+            from sklearn import pipeline, preprocessing
 
-            on_all_columns = make_pipeline(FunctionTransformer(partial(_columns, positions=positions)), model)
+            picker = preprocessing.FunctionTransformer(partial(_columns, positions=positions))
+            on_all_columns = pipeline.make_pipeline(picker, model)
             return Trained(on_all_columns, leak="the training rows, whose columns of the matrix it reads")
         if not predicts_from_coefficients(model):
             return Trained(model)

@@ -70,9 +70,7 @@ class Trained:
             return
         std = np.asarray(self.noise_std, dtype=float)
         if not np.all((std > 0) & np.isfinite(std)):
-            raise InputError(
-                f"noise_std is {self.noise_std}, but it must be finite and above 0. Leave it out for no noise."
-            )
+            raise InputError(f"noise_std is {self.noise_std}, but it must be finite and above 0. Omit it for no noise.")
         if std.ndim and (self.updates is None or std.shape != np.shape(self.updates)[:1]):
             raise InputError(f"noise_std has shape {std.shape}. Give one number, or with updates one number per step.")
 

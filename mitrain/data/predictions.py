@@ -1,12 +1,10 @@
 """Reads a fitted model's predictions and class scores. Losses, scorers, the attack and certificates all use these."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +52,7 @@ class ClassScores:
     decisive_lead: float | None = None
 
     @classmethod
-    def of(cls, model: Any, inputs: Any, labels: NDArray[Any], task: Task = _UNDECLARED) -> ClassScores | None:
+    def of(cls, model: Any, inputs: Any, labels: NDArray[Any], task: Task = _UNDECLARED) -> Self | None:
         """Return the model's class scores, or None on any failure: they are optional and must not stop the audit."""
         with suppress(Exception):
             if _raw_outputs(output := Output.bare(model), task):
@@ -70,7 +68,7 @@ class ClassScores:
         return None
 
     @classmethod
-    def of_outputs(cls, output: Output, inputs: Any, labels: NDArray[Any], task: Task) -> ClassScores | None:
+    def of_outputs(cls, output: Output, inputs: Any, labels: NDArray[Any], task: Task) -> Self | None:
         """Read a model's raw outputs as logits. Return None if it has none, or if they may be amounts."""
         if (forward := _raw_outputs(output, task)) is None:
             return None
@@ -102,9 +100,7 @@ class ClassScores:
         return cls(table, np.arange(table.shape[1]), False, lead)
 
     @classmethod
-    def of_method(
-        cls, model: Any, method: str, inputs: Any, labels: NDArray[Any], lead: float | None = None
-    ) -> ClassScores:
+    def of_method(cls, model: Any, method: str, inputs: Any, labels: NDArray[Any], lead: float | None = None) -> Self:
         """Read `predict_proba` or `decision_function`, in any of the forms that scikit-learn gives them."""
         given, are_probabilities = getattr(model, method)(hand_over(inputs, model)), method == "predict_proba"
         classes: Any = getattr(model, "classes_", None)

@@ -160,8 +160,7 @@ class Vmapped:
         of_run = vmap(grad(partial(self._loss, rows=len(examples))), in_dims=(None, None, 0, (None, 0)))
         of_all = vmap(of_run, in_dims=(0, 0, 0, (0, None)))
         singly = cut((inputs, targets), (slice(None), slice(None), None))
-        each: Sequence[Tensor] = of_all(self.weights, self.untrained, singly, (self.runs, examples))
-        return each
+        return list(of_all(self.weights, self.untrained, singly, (self.runs, examples)))
 
     def outputs(self, module: nn.Module, runs: list[int], batches: Iterable[Any]) -> Tensor:
         """Return some runs' outputs (runs, rows, ...) on the same inputs, through the code of a copy of `module`."""
