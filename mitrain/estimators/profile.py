@@ -14,6 +14,8 @@ from mitrain.estimators.knn.nearest import ksg_per_sample, usual_k
 
 # One run in so many chooses the blocks. Within a block, the strengths of dependence differ by at most this factor.
 _CHOOSING, _BLOCK_RATIO = 5, 4
+# A critic needs a dozen arrays of runs × rows, so the rows are taken in blocks.
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,20 @@ def by_row(losses: Floats, copies: Floats, w: Floats | None, confidence: float) 
     E[rT − exp(T) + 1] is at most that divergence for every T(W) (Nguyen, Wainwright and Jordan 2010). Each half of the
     runs fits the other's T: linear in the row's loss or in W, whichever promises more.
     """
-    ratios, halves, terms = copies / copies.mean(), (slice(0, None, 2), slice(1, None, 2)), np.empty(losses.shape)
-    own = _standardized(losses)
-    axes = own[:, :0] if w is None else principal_axes(_standardized(w))[2]
-    axes = axes / axes.std(axis=0)
+    axes = np.zeros((len(losses), 0)) if w is None else principal_axes(_standardized(w))[2]
+    axes, usual, terms = axes / axes.std(axis=0), copies.mean(), np.empty(losses.shape)
+    for rows in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, losses.shape[1], _ROWS_AT_ONCE)):
+        terms[:, rows] = _critic_terms(_standardized(losses[:, rows].astype(float)), copies[:, rows] / usual, axes)
+    # The halves fit each other, which can double the variance.
+    means, errors = terms.mean(axis=0), terms.std(axis=0, ddof=1) * math.sqrt(2 / len(terms))
+    ends = means[:, None] + np.outer(errors, [-1, 1]) * student_quantile(len(terms) - 1, confidence)
+    whole = mean_of(terms.mean(axis=1), confidence=confidence)
+    value, low, method = max(whole.value, 0), max(whole.low, 0), "held-out critics"
+    return Profile(value, low, math.inf, "lower", (), means.clip(0), method, intervals=ends.clip(0))
+
+
+def _critic_terms(own: Floats, ratios: Floats, axes: Floats) -> Floats:
+    halves, terms = (slice(0, None, 2), slice(1, None, 2)), np.empty(own.shape)
     for fit, scored in (halves, halves[::-1]):
         excess = (ratios[fit] - 1) / len(ratios[fit])
         pull, shift, noise = (excess * own[fit]).sum(axis=0), axes[fit].T @ excess, np.square(excess).sum(axis=0)
@@ -86,9 +98,4 @@ def by_row(losses: Floats, copies: Floats, w: Floats | None, confidence: float) 
         critic = np.where(signals[0] >= signals[1], own * pull * shrinkage[0], axes @ shift * shrinkage[1])
         critic -= logsumexp(critic[fit], axis=0) - math.log(len(excess))
         terms[scored] = ratios[scored] * critic[scored] - np.expm1(critic[scored])
-    # The halves fit each other, which can double the variance.
-    means, errors = terms.mean(axis=0), terms.std(axis=0, ddof=1) * math.sqrt(2 / len(terms))
-    ends = means[:, None] + np.outer(errors, [-1, 1]) * student_quantile(len(terms) - 1, confidence)
-    whole = mean_of(terms.mean(axis=1), confidence=confidence)
-    value, low, method = max(whole.value, 0), max(whole.low, 0), "held-out critics"
-    return Profile(value, low, math.inf, "lower", (), means.clip(0), method, intervals=ends.clip(0))
+    return terms

@@ -93,7 +93,7 @@ def _beside(report: ReportData, design: str, on: str, bounds: Iterable[Bound]) -
 
 def _constant(report: ReportData, group: str) -> list[Mark]:
     loss = report.runs.setup.baseline
-    return [] if loss is None else [Mark("Always guessing", loss, group, baseline=True, in_view=False)]
+    return [] if loss is None else [Mark("Best constant guess", loss, group, baseline=True, in_view=False)]
 
 
 def _available(report: ReportData, design: str, on: str) -> dict[str, Bound]:
