@@ -109,7 +109,7 @@ def leakage_line(report: ReportData) -> str:
     tpr, auc = (as_interval(attack.metrics[name]) for name in ("tpr_at_1_percent", "auc"))
     rating, label = leakage(report), attack.json["exposed_class"]
     remark = Notice("class_exposed", label=label) if label else Notice("no_proof") if rating == "low" else ""
-    attacker = "weak attack" if any(note.code == "no_references" for note in report.notes) else "attack"
+    attacker = "basic attack" if any(note.code == "no_references" for note in report.notes) else "attack"
     unit = "groups" if report.runs.setup.grouped else "rows"
     figures = {"tpr": PERCENT.bracketed(tpr), "auc": PLAIN.value(auc)}
     return Notice("attack_finds", rating=rating, unit=unit, attack=attacker, remark=remark, **figures)
@@ -180,7 +180,7 @@ def _remarks(report: ReportData, key: str) -> str:
     remarks = {
         "recommended": key == report.headline,
         "tighter": contrast.get("global") and key == contrast.get(contrast["tighter"]),
-        "includes margin": bound.raised,
+        "with safety margin": bound.raised,
         "assumes Gaussian weights": is_modelled(bound.uses),
         "restates gap": is_pooled(bound.uses),
     }

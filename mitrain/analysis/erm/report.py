@@ -81,17 +81,17 @@ def verdict(facts: ERMFacts, record: TalliedRuns, cmi: Estimate) -> tuple[Verdic
     """Where the CMI stands against the cap, and a sentence that says so."""
     if facts.cap is None:
         return "undecided", Notice("no_cap")
-    limit, basis = facts.cap + ROUNDING, "compression" if facts.compression else "class"
+    limit = facts.cap + ROUNDING
     # The cap holds on every supersample, so enumerated ones decide even when they are too few for an interval.
     entropies = [tally.entropy for tally in record.tallies] if record.exact else [cmi.low, cmi.high]
     if max(cmi.low, min(entropies)) > limit:
-        return "above", Notice("erm_above", basis=basis)
+        return "above", Notice("erm_above")
     if any(tally.by_predictions for tally in record.tallies):
         return "undecided", Notice("cap_unseen")
     if facts.n * math.log(2) <= limit:
         return "within", Notice("erm_within_trivially")
     if cmi.high <= limit and len(record.tallies) > 1:
-        return "within", Notice("erm_within", basis=basis)
+        return "within", Notice("erm_within")
     if facts.proven_cap <= limit:
         return "within", Notice("erm_within_by_theorem")
     if min(cmi.high, max(entropies)) <= limit:
