@@ -83,7 +83,7 @@ def measure_profiles(runs: Runs, record: ResampleRuns, findings: Findings) -> No
     if record.count >= checks.FEWEST_RUNS and (size := _scored_on_table(runs, record)):
         copies = np.array([np.bincount(drawn, minlength=size) for drawn in np.asarray(record.rows)], dtype=float)
         narrow = w if w is not None and w.shape[1] <= MOST_KSG_COLUMNS else None
-        findings.record("individual_by_row", by_row(losses, copies, narrow, confidence), "critic")
+        findings.record("individual_by_row", by_row(np.asarray(losses), copies, narrow, confidence), "critic")
     found, roots = findings.information.get("individual"), None
     measured = findings.methods.get("individual") == "neighbours"
     if found and measured and w is not None and z is not None and checks.depends_on_order(record, found.per_example):
