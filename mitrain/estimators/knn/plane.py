@@ -21,6 +21,7 @@ class Line:
         self.values = np.ascontiguousarray(values)
         self.order = np.arange(len(values)) if np.all(values[:-1] <= values[1:]) else ascending(self.values)
         self.sorted = self.values.take(self.order)
+        self.below, self.widest = _grid(self.sorted)
         sample = self.sorted[:: len(values) // 64 + 1]
         self.ties = int(np.count_nonzero(sample[1:] - sample[:-1] < TIED))
 
@@ -32,7 +33,7 @@ class Line:
 
     def counts(self, queries: Indices, radii: Floats) -> Indices:
         """How many values lie strictly within each radius, the queried one included."""
-        return _line_counts(self.sorted, self.values.take(queries), radii)
+        return _line_counts(self.sorted, self.below, self.widest, self.values.take(queries), radii)
 
 
 @kernel
@@ -47,14 +48,38 @@ def _line_radii(values: Floats, k: int) -> Floats:
 
 
 @kernel
-def _line_counts(values: Floats, centres: Floats, radii: Floats) -> Indices:
+def _cell(values: Floats, at: float) -> np.uint64:
+    """Where a number falls when the range of the sorted values is cut into as many equal cells."""
+    scale = len(values) / max(values[len(values) - 1] - values[0], 1 / FAR)
+    return np.uint64(min(max((at - values[0]) * scale, 0.0), len(values)))
+
+
+@kernel
+def _grid(values: Floats) -> tuple[Indices, int]:
+    """How many values come before cell c − 1, and the most to search from there. Spare cells absorb rounding."""
+    below = np.zeros(len(values) + 4, np.int64)
+    for value in values:
+        below[_cell(values, value) + np.uint64(2)] += 1
+    for cell in range(1, len(below)):
+        below[cell] += below[cell - 1]
+    widest = 0
+    for cell in range(len(below) - 3):
+        widest = max(widest, below[cell + 3] - below[cell] + 2)
+    return below, min(widest, len(values))
+
+
+@kernel
+def _line_counts(values: Floats, below: Indices, widest: int, centres: Floats, radii: Floats) -> Indices:
     counts, first, last = np.empty(len(centres), np.int64), np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64)
     for start in range(0, len(centres), BLOCK):
         lanes = min(BLOCK, len(centres) - start)
-        first[:], last[:] = 0, 0
+        for lane in range(lanes):
+            at, reach = centres[np.uint64(start + lane)], radii[np.uint64(start + lane)]
+            first[lane] = min(max(below[_cell(values, at - reach)] - 1, 0), len(values) - widest)
+            last[lane] = min(max(below[_cell(values, at + reach)] - 1, 0), len(values) - widest)
         # A block's bisections advance together, so their loads overlap. They test differences, as the radii were
         # computed: comparing with centre + radius could round the k-th neighbour into its own ball.
-        span = len(values)
+        span = widest
         while span > 1:
             half = span // 2
             for lane in range(lanes):
